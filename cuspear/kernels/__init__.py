@@ -1,0 +1,1 @@
+"""Plans: pure functions from tensors and a target to launches. They need no GPU."""

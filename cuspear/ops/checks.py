@@ -1,0 +1,114 @@
+"""Argument checks. Each error names the argument, what came and what is accepted."""
+
+import contextlib
+import math
+import numbers
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cuspear.dtypes import F32, F64, FLOATS, Array, DType, Shape
+from cuspear.runtime import memory
+
+
+class Result(NamedTuple):
+    """An array that an op will return."""
+
+    shape: Shape
+    dtype: DType
+
+
+@contextlib.contextmanager
+def blaming(caller: str) -> Iterator[None]:
+    """Start the message of a failed check with the name of the function that the user called."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        error.args = (f"{caller}: {error}",)
+        raise
+
+
+def array(name: str, value: Array, shape: Sequence[int | str] | None, dtypes: Collection[DType] = FLOATS) -> None:
+    """Check the type and, unless it is None, the shape. A string in `shape` names an axis of any length."""
+    if value is None:
+        raise TypeError(f"{name} must be an array, got None")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must be {_one_of([d.name for d in dtypes])}, got {value.dtype}")
+    if shape is not None:
+        pairs = zip(shape, value.shape, strict=False)
+        if len(shape) != value.ndim or any(want != n for want, n in pairs if not isinstance(want, str)):
+            raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(value.shape)}")
+
+
+def beside(data: Array) -> list[DType]:
+    """The types that a gate, a bias or a small weight may have beside `data`."""
+    return list(dict.fromkeys([data.dtype, F32]))
+
+
+def choice(name: str, value: Any, accepted: Sequence[Any]) -> None:
+    if np.ndim(value) or value not in accepted:
+        raise ValueError(f"{name} must be {_one_of([repr(a) for a in accepted])}, got {value!r}")
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """`value` as an int of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def scalar(name: str, value: Any) -> float:
+    """`value` as a float that is finite in float32."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    if not math.fabs(value) <= float(np.finfo(F32).max):
+        raise ValueError(f"{name} must be finite in float32, got {value}")
+    return float(value)
+
+
+def indices(name: str, value: Array, shape: Sequence[int | str]) -> None:
+    if value.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, got {value.dtype}")
+    array(name, value, shape, [value.dtype])
+
+
+def sequence_count(cu_seqlens: Array, batch: int, tokens: int) -> int:
+    """Check `cu_seqlens`, its values too if they are on the host, and return the number of sequences."""
+    if cu_seqlens is None:
+        return batch
+    indices("cu_seqlens", cu_seqlens, ["sequences + 1"])
+    if batch != 1:
+        raise ValueError(f"cu_seqlens splits a batch of 1, got a batch of {batch}")
+    if cu_seqlens.size == 0:
+        raise ValueError("cu_seqlens must start with 0, got an empty array")
+    if isinstance(cu_seqlens, np.ndarray):
+        decreases = (cu_seqlens[1:] < cu_seqlens[:-1]).any()
+        if cu_seqlens[0] != 0 or decreases or cu_seqlens[-1] > tokens:
+            got = np.array2string(cu_seqlens, threshold=16, separator=", ")
+            raise ValueError(f"cu_seqlens must start with 0, never fall and end by {tokens} tokens, got {got}")
+    return cu_seqlens.size - 1
+
+
+def writable(name: str, value: Array) -> None:
+    """Refuse an array that is read-only, or whose axes do not nest so that elements could share memory."""
+    if isinstance(value, np.ndarray) and not value.flags.writeable:
+        raise ValueError(f"{name} is written in place, but it is read-only")
+    reach = value.itemsize
+    for step, n in sorted((abs(step), n) for step, n in zip(value.strides, value.shape, strict=True)):
+        if n > 1 and step < reach and value.size:
+            raise ValueError(f"{name} is written in place, but its strides {value.strides} overlap")
+        reach += (n - 1) * step
+
+
+def usable_by_kernels(caller: str, name: str, value: Array, takes_float64: bool) -> None:
+    if value.dtype == F64 and not takes_float64:
+        raise TypeError(f"{caller}: {name} is float64, which only the CPU takes; the GPU needs float32 or less")
+    if value.size and math.gcd(memory.address_of(value), *value.strides) % value.itemsize:
+        raise ValueError(f"{caller}: the elements of {name} must be aligned to their {value.itemsize} bytes")
+
+
+def _one_of(words: list[str]) -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} or {words[-1]}"

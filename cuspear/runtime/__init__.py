@@ -1,0 +1,1 @@
+"""Devices, compilation and launches. The only package that imports CuPy, and it does so on first use."""

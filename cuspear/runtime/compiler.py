@@ -1,0 +1,101 @@
+"""NVRTC: from a kernel in cuda_src to a cubin for one architecture. Needs no GPU and no CUDA headers."""
+
+import functools
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from cuspear.runtime import libraries
+from cuspear.runtime.kernel import Unit
+from cuspear.runtime.libraries import checked
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the sources inside the package; a checkout has them beside it.
+SOURCE_ROOT = _PACKAGE / "cuda_src" if (_PACKAGE / "cuda_src").is_dir() else _PACKAGE.parent / "cuda_src"
+
+# Without --no-cache, NVRTC's own cache swallows the ptxas report that Resources is read from.
+FLAGS = ("-std=c++20", "-default-device", "--ptxas-options=-v", "--no-cache")
+
+
+class CompileError(RuntimeError):
+    """NVRTC refused a kernel."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What ptxas reported about a kernel."""
+
+    registers: int
+    local_bytes: int  # Stack frame: spills, and arrays that did not stay in registers.
+    static_shared_bytes: int
+    notes: list[str]  # Losses of speed, such as serialised wgmma.
+
+    @classmethod
+    def parse(cls, log: str) -> "Resources":
+        def largest(pattern: str) -> int:
+            return max(map(int, re.findall(pattern, log)), default=0)
+
+        return cls(
+            registers=largest(r"Used (\d+) registers"),
+            local_bytes=largest(r"(\d+) bytes stack frame"),
+            static_shared_bytes=largest(r"(\d+) bytes smem"),
+            notes=re.findall(r"\(C75\d\d\).*", log),
+        )
+
+
+@dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    symbol: str
+    resources: Resources
+
+
+def nvrtc_version() -> str:
+    return "{}.{}".format(*checked(libraries.nvrtc().nvrtcVersion()))
+
+
+def fingerprint(unit: Unit, arch: str) -> str:
+    """A digest of all that decides the kernel's behaviour, the text of each included header too."""
+    source = unit.source()
+    headers = [_read(SOURCE_ROOT / name) for name in sorted(_included(source, set()))]
+    return hashlib.sha256("\0".join([arch, *FLAGS, source, *headers]).encode()).hexdigest()[:32]
+
+
+def _included(text: str, found: set[str]) -> set[str]:
+    for name in re.findall(r'^\s*#\s*include\s+"(.+)"', text, re.MULTILINE):
+        if name not in found:
+            found.add(name)
+            _included(_read(SOURCE_ROOT / name), found)
+    return found
+
+
+def _read(path: Path) -> str:
+    return _read_version(path, path.stat().st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_version(path: Path, _modified: int) -> str:
+    return path.read_text(encoding="utf-8")
+
+
+def compile_unit(unit: Unit, arch: str) -> Compiled:
+    """Run NVRTC. Threads can do so side by side."""
+    nvrtc = libraries.nvrtc()
+    program = checked(nvrtc.nvrtcCreateProgram(unit.source().encode(), b"unit.cu", 0, [], []))
+    try:
+        entry_point = unit.entry_point.encode()
+        checked(nvrtc.nvrtcAddNameExpression(program, entry_point))
+        flags = [flag.encode() for flag in (f"-arch={arch}", f"-I{SOURCE_ROOT}", *FLAGS)]
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        raw_log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, raw_log))
+        log = raw_log.decode(errors="replace").rstrip("\0")
+        if failed:
+            raise CompileError(f"NVRTC {nvrtc_version()} cannot compile {unit.kernel} for {arch}:\n{log}")
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        symbol = checked(nvrtc.nvrtcGetLoweredName(program, entry_point)).decode()
+        return Compiled(bytes(cubin), symbol, Resources.parse(log))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

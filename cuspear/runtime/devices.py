@@ -1,0 +1,83 @@
+"""Naming devices and reading their facts."""
+
+import functools
+import os
+import re
+import warnings
+from dataclasses import dataclass
+
+from cuspear.runtime import libraries
+
+CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """The facts of one GPU."""
+
+    device: str
+    name: str
+    compute_capability: tuple[int, int]
+    sm_count: int
+    shared_bytes: int  # The most that one block can have.
+    l2_bytes: int
+    memory_bytes: int
+
+    @property
+    def arch(self) -> str:
+        """The architecture that kernels are compiled for, such as "sm_90a"."""
+        major, minor = self.compute_capability
+        return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+
+
+def resolve_device(device: str | None) -> str:
+    """Turn a `device=` argument into "cpu" or "cuda:N"."""
+    source = "device"
+    if device is None:
+        source, device = "CUSPEAR_DEVICE", os.environ.get("CUSPEAR_DEVICE") or _default_device()
+    match = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))
+    if not match:
+        raise ValueError(f'{source} must be "cuda", "cuda:N" or "cpu", got {device!r}')
+    if match[0] == CPU:
+        return CPU
+    runtime = libraries.cupy().cuda.runtime
+    index = int(match[1]) if match[1] else runtime.getDevice()
+    if index >= runtime.getDeviceCount():
+        raise ValueError(f"{source} is {device!r}, but the last GPU is cuda:{runtime.getDeviceCount() - 1}")
+    return f"cuda:{index}"
+
+
+@functools.cache
+def _default_device() -> str:
+    if problem := libraries.gpu_problem():
+        advice = 'Pass device="cpu" or set CUSPEAR_DEVICE=cpu to silence this.'
+        warnings.warn(f"cuspear is running on the CPU: {problem}. {advice}", RuntimeWarning, stacklevel=4)
+        return CPU
+    return "cuda"
+
+
+def gpu_index(device: str) -> int:
+    """N, for a resolved "cuda:N"."""
+    return int(device.removeprefix("cuda:"))
+
+
+def device_info(device: str | None = None) -> DeviceInfo:
+    """The facts of a GPU, by default the current one. Raises CudaUnavailableError if there is none."""
+    resolved = resolve_device(device or "cuda")
+    if resolved == CPU:
+        raise ValueError('device_info describes a GPU: device must be "cuda" or "cuda:N", got "cpu"')
+    return _read_device(resolved)
+
+
+@functools.cache
+def _read_device(device: str) -> DeviceInfo:
+    facts = libraries.cupy().cuda.runtime.getDeviceProperties(gpu_index(device))
+    return DeviceInfo(
+        device=device,
+        name=facts["name"].decode(),
+        compute_capability=(facts["major"], facts["minor"]),
+        sm_count=facts["multiProcessorCount"],
+        shared_bytes=facts["sharedMemPerBlockOptin"],
+        l2_bytes=facts["l2CacheSize"],
+        memory_bytes=facts["totalGlobalMem"],
+    )

@@ -1,0 +1,67 @@
+"""Recognising arrays, and moving them between the host and GPUs."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from cuspear.dtypes import Array, DType, Shape
+from cuspear.runtime import libraries
+from cuspear.runtime.devices import CPU, gpu_index
+
+_DLPACK_HOST_MEMORY = (1, 3)  # kDLCPU, and kDLCUDAHost for pinned memory.
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is a NumPy array, a CuPy array, or one that can be adopted."""
+    return hasattr(value, "__dlpack__")
+
+
+def is_on_gpu(value: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.ndarray)
+
+
+def device_of(array: Array) -> str:
+    """Where an adopted array lives: "cpu" or "cuda:N"."""
+    return f"cuda:{array.data.device_id}" if is_on_gpu(array) else CPU
+
+
+def address_of(array: Array) -> int:
+    return array.data.ptr if is_on_gpu(array) else array.ctypes.data
+
+
+def adopt(value: Any, name: str) -> Array:
+    """`value` as a NumPy or CuPy array, with no copy. Errors call it `name`."""
+    if is_on_gpu(value):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if not is_array(value):
+        raise TypeError(f"{name} must be a NumPy, CuPy or other DLPack array, got {type(value).__name__}")
+    library = np if value.__dlpack_device__()[0] in _DLPACK_HOST_MEMORY else libraries.cupy()
+    try:
+        return library.from_dlpack(value)
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot be shared with {library.__name__} by DLPack: {error}") from error
+
+
+def zeros(shape: Shape, dtype: DType, device: str) -> Array:
+    if device == CPU:
+        return np.zeros(shape, dtype)
+    cupy = libraries.cupy()
+    with cupy.cuda.Device(gpu_index(device)):
+        return cupy.zeros(shape, dtype)
+
+
+def upload(array: Array, device: str) -> Array:
+    """A row-major copy of a NumPy array on a GPU."""
+    cupy = libraries.cupy()
+    host = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    with cupy.cuda.Device(gpu_index(device)):
+        return cupy.asarray(host.view(f"u{host.itemsize}")).view(host.dtype)
+
+
+def download(array: Array) -> Array:
+    """A NumPy copy of a row-major CuPy array. Waits for the current stream."""
+    return array.view(f"u{array.itemsize}").get().view(array.dtype)

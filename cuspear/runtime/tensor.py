@@ -1,0 +1,108 @@
+"""Arrays as plans see them: everything but the address."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from cuspear.dtypes import Array, DType, Shape
+
+VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA needs.
+ABSENT = -1
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A strided view of the array that will be bound to `slot` when the plan runs."""
+
+    slot: int
+    shape: Shape
+    strides: Shape  # In elements; 0 for an axis of length 1, where any stride would do.
+    dtype: DType
+    offset: int = 0  # In bytes, from the slot's address.
+    misalignment: int = 0  # The slot's address modulo VECTOR_BYTES.
+
+    @classmethod
+    def of(cls, array: Array, slot: int, address: int) -> "Tensor":
+        """Describe a NumPy or CuPy array whose first element is at `address`."""
+        return cls(slot, array.shape, _element_strides(array), array.dtype, 0, address % VECTOR_BYTES)
+
+    @classmethod
+    def contiguous(cls, slot: int, shape: Shape, dtype: DType) -> "Tensor":
+        """Describe a fresh row-major allocation."""
+        strides = tuple(math.prod(shape[axis + 1 :]) if n > 1 else 0 for axis, n in enumerate(shape))
+        return cls(slot, shape, strides, dtype)
+
+    @classmethod
+    def absent(cls, ndim: int, dtype: DType) -> "Tensor":
+        """An optional argument that was not given. The kernel sees a null pointer."""
+        return cls(ABSENT, (0,) * ndim, (0,) * ndim, dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The range of bytes that holds every element, relative to the slot's address."""
+        if self.size == 0:
+            return 0, 0
+        reach = [(n - 1) * step * self.dtype.itemsize for n, step in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0)
+        return self.offset + low, self.offset + high + self.dtype.itemsize
+
+    def vector_width(self, axis: int = -1) -> int:
+        """How many neighbours along `axis`, from any multiple of that count, one aligned access reaches."""
+        axis %= self.ndim
+        if self.shape[axis] > 1 and self.strides[axis] != 1:
+            return 1
+        others = (step * self.dtype.itemsize for i, step in enumerate(self.strides) if i != axis)
+        return math.gcd(VECTOR_BYTES, self.misalignment + self.offset, *others) // self.dtype.itemsize
+
+    def is_vectorized(self, axis: int = -1) -> bool:
+        """Whether `axis` is contiguous and each run of it starts on a 16-byte boundary."""
+        return self.vector_width(axis) * self.dtype.itemsize == VECTOR_BYTES
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        """Basic indexing, as in NumPy; at least one axis must remain."""
+        return self._view(lambda ghost: ghost[index])
+
+    def transpose(self, *axes: int) -> "Tensor":
+        return self._view(lambda ghost: ghost.transpose(axes))
+
+    def swapaxes(self, first: int = -1, second: int = -2) -> "Tensor":
+        return self._view(lambda ghost: ghost.swapaxes(first, second))
+
+    def broadcast_to(self, shape: Shape) -> "Tensor":
+        return self._view(lambda ghost: np.broadcast_to(ghost, shape))
+
+    def reshape(self, *shape: int) -> "Tensor":
+        """The same elements under another shape. Raises ValueError if that would take a copy."""
+        return self._view(lambda ghost: ghost.reshape(shape, copy=False))
+
+    def can_reshape(self, *shape: int) -> bool:
+        try:
+            self.reshape(*shape)
+        except ValueError:
+            return False
+        return True
+
+    def _view(self, make_view: Callable[[Array], Array]) -> "Tensor":
+        # NumPy does the stride arithmetic, on an array that has no memory behind it and is never read.
+        byte_strides = [step * self.dtype.itemsize for step in self.strides]
+        ghost = as_strided(np.empty(1, f"u{self.dtype.itemsize}"), self.shape, byte_strides)
+        view = make_view(ghost)
+        moved = view.ctypes.data - ghost.ctypes.data if view.size else 0
+        return replace(self, shape=view.shape, strides=_element_strides(view), offset=self.offset + moved)
+
+
+def _element_strides(array: Array) -> Shape:
+    pairs = zip(array.shape, array.strides, strict=True)
+    return tuple(step // array.itemsize if n > 1 else 0 for n, step in pairs)
