@@ -1,0 +1,152 @@
+"""A dense layer with its bias, activation and residual in one launch."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cuspear.dtypes import Array, DType, compute_type
+from cuspear.kernels.linear import plan_linear, plan_linear_backward
+from cuspear.ops import checks
+from cuspear.ops.checks import Result
+from cuspear.ops.dispatch import Op, copy
+from cuspear.ops.gemm import check_result_type, flag, result_type
+from cuspear.reference import linear as reference
+from cuspear.reference.activations import ACTIVATIONS
+from cuspear.runtime import memory
+
+
+class LinearGradients(NamedTuple):
+    """None for an input that was not given."""
+
+    x: Array
+    weight: Array
+    bias: Array
+    residual: Array
+
+
+def linear(
+    x: Array,
+    weight: Array,
+    bias: Array = None,
+    *,
+    activation: str | None = None,
+    residual: Array = None,
+    gated: bool = False,
+    out_dtype: Any = None,
+    out: Array = None,
+) -> Array:
+    """activation(x @ weight.T + bias) + residual, computed in float32 and rounded once.
+
+    x is [..., K], weight [N, K] of the same type, bias [N] and residual [..., N]; those two may be float32.
+    `activation` is None, "gelu", "gelu_tanh", "quick_gelu", "silu" or "sigmoid".
+
+    With `gated=True`, weight is [2N, K] and bias [2N], the gate's rows before the up projection's, and the
+    result is activation(gate) * up + residual.
+
+    `out_dtype` is the type of x or float32; the default is the type of `out`, or else of x.
+    """
+    x = memory.adopt(x, "linear: x")
+    return LINEAR(
+        {"x": x, "weight": weight, "bias": bias, "residual": residual},
+        out,
+        activation=activation,
+        gated=flag("linear", "gated", gated),
+        out_dtype=result_type("linear", x, out_dtype, out),
+    )
+
+
+def linear_vjp(
+    x: Array,
+    weight: Array,
+    bias: Array = None,
+    *,
+    activation: str | None = None,
+    residual: Array = None,
+    gated: bool = False,
+    out_dtype: Any = None,
+    out: Array = None,
+) -> tuple[Array, Callable[[Array], LinearGradients]]:
+    """`linear`, and a pullback from the result's gradient to those of x, weight, bias and residual.
+
+    The gradients of weight and bias are float32; the others have their input's type. The pullback holds x,
+    weight and bias by reference and recomputes the activation's input from them, so `out` must lie apart.
+    """
+    x, weight = memory.adopt(x, "linear_vjp: x"), memory.adopt(weight, "linear_vjp: weight")
+    held = {
+        "x": x,
+        "weight": weight,
+        "bias": None if bias is None else memory.adopt(bias, "linear_vjp: bias"),
+    }
+    residual_type = None if residual is None else memory.adopt(residual, "linear_vjp: residual").dtype
+    gated = flag("linear_vjp", "gated", gated)
+    if out is not None:
+        _check_apart(memory.adopt(out, "linear_vjp: out"), held)
+    y = linear(**held, activation=activation, residual=residual, gated=gated, out_dtype=out_dtype, out=out)
+    shape = y.shape
+
+    def pullback(dy: Array) -> LinearGradients:
+        cast = dy = memory.adopt(dy, "linear_vjp: dy")
+        if dy.shape != shape or dy.dtype != x.dtype:
+            checks.array("linear_vjp: dy", dy, shape)
+            cast = copy(dy, dtype=x.dtype)
+        dx, dweight, dbias = LINEAR_BACKWARD({**held, "dy": cast}, activation=activation, gated=gated)
+        dresidual = None if residual_type is None else copy(dy, dtype=residual_type)
+        return LinearGradients(dx, dweight, dbias, dresidual)
+
+    return y, pullback
+
+
+def _check(
+    x: Array,
+    weight: Array,
+    bias: Array,
+    residual: Array,
+    activation: str | None,
+    gated: bool,
+    out_dtype: DType,
+) -> Result:
+    checks.array("x", x, None)
+    if x.ndim == 0:
+        raise ValueError("x must have shape [..., K], got a scalar")
+    checks.array("weight", weight, ["2N" if gated else "N", x.shape[-1]], [x.dtype])
+    checks.choice("activation", activation, ACTIVATIONS if gated else (None, *ACTIVATIONS))
+    rows = weight.shape[0]
+    if gated and rows % 2:
+        raise ValueError(f"weight must have an even number of rows with gated=True, got {rows}")
+    addend_types = check_result_type(x, out_dtype)
+    shape = (*x.shape[:-1], rows // 2 if gated else rows)
+    if bias is not None:
+        checks.array("bias", bias, [rows], addend_types)
+    if residual is not None:
+        checks.array("residual", residual, shape, addend_types)
+    return Result(shape, out_dtype)
+
+
+def _gradient_results(x: Array, weight: Array, bias: Array, **_: Any) -> tuple[Result | None, ...]:
+    """The forward call and the pullback have checked every argument already."""
+    wide = compute_type(x.dtype)
+    dbias = None if bias is None else Result(bias.shape, wide)
+    return Result(x.shape, x.dtype), Result(weight.shape, wide), dbias
+
+
+def _check_apart(out: Array, held: dict[str, Array]) -> None:
+    for name, array in held.items():
+        if array is None or array.size == 0 or out.size == 0:
+            continue
+        # The bounded search tells interleaved views apart, such as two column ranges of one buffer.
+        if np.may_share_memory(_footprint(out), _footprint(array), max_work=10_000):
+            raise ValueError(f"linear_vjp: out overlaps {name}, which the pullback will read")
+
+
+def _footprint(array: Array) -> Array:
+    """A NumPy array at the addresses of `array`, which may be a GPU's, so it must never be read."""
+    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.itemsize}", "version": 3}
+    return np.asarray(
+        SimpleNamespace(__array_interface__={**layout, "data": (memory.address_of(array), True)})
+    )
+
+
+LINEAR = Op("linear", _check, reference.linear, plan_linear)
+LINEAR_BACKWARD = Op("linear_vjp", _gradient_results, reference.linear_backward, plan_linear_backward)
