@@ -1,5 +1,6 @@
 """What a row of the table of cases holds. One row feeds pytest, selftest, bench and the compile check."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,7 +15,7 @@ ROUNDED_ONCE = {BF16: 2.0**-8 + 1e-5, F16: 2.0**-11 + 1e-5, F32: 1e-5, I32: 0.0}
 
 
 class Draw(Protocol):
-    """Where a case gets its inputs: the host, a guarded GPU buffer, or untouched memory for a dry run."""
+    """Where a case gets its inputs: the host, the GPU, or untouched memory for a dry run."""
 
     def normal(self, shape: Shape, dtype: DType, scale: float = 1.0) -> Array: ...
 
@@ -44,11 +45,16 @@ class Benchmark:
 
     case: Case
     # Cuts (inputs, outputs) down to a part that the oracle can afford, such as a few sequences.
+    # It gets GPU arrays, the inputs as they were before the call, and returns views of them.
     sample: Callable[[Inputs, Outputs], tuple[Inputs, Outputs]]
     nbytes: int = 0
     flops: int = 0
     # Given the inputs by keyword, returns the call to time, if that is only a part of `run` (a pullback).
     timed: Callable[..., Callable[[], Outputs]] | None = None
+
+    def timed_call(self, inputs: Inputs) -> Callable[[], Outputs]:
+        """The call to time on `inputs`."""
+        return self.timed(**inputs) if self.timed else functools.partial(self.case.run, **inputs)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,7 @@
+"""Timing calls, comparing them, and listing the kernels that they launch."""
+
+from cuspear.profiler.comparison import Comparison, compare
+from cuspear.profiler.measurement import Measurement, measure
+from cuspear.profiler.tracing import TracedLaunch, trace
+
+__all__ = ["Comparison", "Measurement", "TracedLaunch", "compare", "measure", "trace"]
