@@ -1,0 +1,51 @@
+"""Hopper-speed kernels for hybrid model architectures, called like NumPy.
+
+CuPy arrays run on the GPU and NumPy arrays on the CPU. Importing the package needs neither a GPU nor CuPy.
+"""
+
+from ml_dtypes import bfloat16
+from numpy import float16, float32
+
+from cuspear import nn, profiler
+from cuspear.arrays import asarray, asnumpy, randn, zeros
+from cuspear.capture import capture
+from cuspear.files import load, save
+from cuspear.ops.gemm import gemm, tensor_core_gemm, tensor_core_gemm_int8
+from cuspear.ops.linear import linear, linear_vjp
+from cuspear.ops.swr import swr, swr_state, swr_vjp
+from cuspear.runtime.devices import device_info
+from cuspear.runtime.libraries import CudaUnavailableError, cuda_available
+from cuspear.runtime.streams import stream
+from cuspear.runtime.target import backend
+from cuspear.state import State
+from cuspear.version import __version__
+
+__all__ = [
+    "CudaUnavailableError",
+    "State",
+    "__version__",
+    "asarray",
+    "asnumpy",
+    "backend",
+    "bfloat16",
+    "capture",
+    "cuda_available",
+    "device_info",
+    "float16",
+    "float32",
+    "gemm",
+    "linear",
+    "linear_vjp",
+    "load",
+    "nn",
+    "profiler",
+    "randn",
+    "save",
+    "stream",
+    "swr",
+    "swr_state",
+    "swr_vjp",
+    "tensor_core_gemm",
+    "tensor_core_gemm_int8",
+    "zeros",
+]

@@ -1,0 +1,46 @@
+"""Named arrays in safetensors files."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from cuspear.arrays import asarray
+from cuspear.atomic import replacing
+from cuspear.dtypes import Array
+from cuspear.runtime import memory
+from cuspear.runtime.devices import CPU
+
+_RESERVED_NAME = "__metadata__"  # The format keeps this entry of its header for text.
+
+
+def save(tensors: Mapping[str, Array], path: str | os.PathLike[str]) -> None:
+    """Write arrays of any device and strides to `path`. If that fails, the old file is left as it was."""
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"save: tensors must be a dict of arrays by name, got {type(tensors).__name__}")
+    path = Path(path)
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"save: cannot write {path}: there is no folder {path.parent}")
+    contents = safetensors.numpy.save({name: _row_major(name, value) for name, value in tensors.items()})
+    with replacing(path) as draft:
+        draft.write_bytes(contents)
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Array]:
+    """The arrays of a safetensors file, as NumPy arrays of their stored types, bfloat16 included."""
+    if Path(path).is_dir():
+        raise ValueError(f"load: path must be a safetensors file, got the folder {path}")
+    try:
+        return safetensors.numpy.load_file(path)
+    except SafetensorError as error:
+        raise ValueError(f"load: {path} is cut short or is not a safetensors file ({error})") from error
+
+
+def _row_major(name: str, value: Array) -> Array:
+    """safetensors writes an array's memory as it lies, whatever its strides."""
+    if not isinstance(name, str) or name == _RESERVED_NAME:
+        raise ValueError(f"save: a name must be a string other than {_RESERVED_NAME!r}, got {name!r}")
+    host = asarray(memory.adopt(value, f"save: {name}"), device=CPU)
+    return host if host.flags.c_contiguous else host.copy(order="C")

@@ -1,0 +1,47 @@
+"""The dense layer."""
+
+from typing import Any
+
+from cuspear.arrays import Seed, asarray, float_type, random_generator
+from cuspear.dtypes import BF16, Array
+from cuspear.nn.layer import Layer
+from cuspear.nn.parameters import Pullback, Tensors, uniform
+from cuspear.ops import checks
+from cuspear.ops.linear import linear, linear_vjp
+from cuspear.runtime.devices import resolve_device
+
+
+class Linear(Layer):
+    """x @ weight.T + bias, for x [..., in_features]. Both start uniform in +-1/sqrt(in_features)."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        dtype: Any = BF16,
+        device: str | None = None,
+        rng: Seed = None,
+    ) -> None:
+        with checks.blaming("Linear"):
+            self.in_features = fan_in = checks.count("in_features", in_features)
+            self.out_features = rows = checks.count("out_features", out_features)
+            checks.choice("bias", bias, (True, False))
+            dtype, generator = float_type(dtype), random_generator(rng)
+        device = resolve_device(device)
+        self.weight = asarray(uniform((rows, fan_in), fan_in, generator), dtype=dtype, device=device)
+        self.bias = asarray(uniform((rows,), fan_in, generator), dtype=dtype, device=device) if bias else None
+
+    def __call__(self, x: Array) -> Array:
+        return linear(x, self.weight, self.bias)
+
+    def vjp(self, x: Array) -> tuple[Array, Pullback]:
+        """The result, and a pullback from its gradient to `(dx, grads)`, keyed like `state_dict()`."""
+        y, linear_pullback = linear_vjp(x, self.weight, self.bias)
+
+        def pullback(dy: Array) -> tuple[Array, Tensors]:
+            d = linear_pullback(dy)
+            return d.x, {"weight": d.weight} if d.bias is None else {"weight": d.weight, "bias": d.bias}
+
+        return y, pullback
