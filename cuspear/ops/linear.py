@@ -16,6 +16,8 @@ from cuspear.reference import linear as reference
 from cuspear.reference.activations import ACTIVATIONS
 from cuspear.runtime import memory
 
+OVERLAP_SEARCH_STEPS: Any = 10_000  # NumPy takes any count, though its annotations allow only -1 and 0.
+
 
 class LinearGradients(NamedTuple):
     """None for an input that was not given."""
@@ -136,7 +138,7 @@ def _check_apart(out: Array, held: dict[str, Array]) -> None:
         if array is None or array.size == 0 or out.size == 0:
             continue
         # The bounded search tells interleaved views apart, such as two column ranges of one buffer.
-        if np.may_share_memory(_footprint(out), _footprint(array), max_work=10_000):
+        if np.may_share_memory(_footprint(out), _footprint(array), max_work=OVERLAP_SEARCH_STEPS):
             raise ValueError(f"linear_vjp: out overlaps {name}, which the pullback will read")
 
 
