@@ -1,0 +1,18 @@
+// Address arithmetic.
+#pragma once
+#include "common/types.cuh"
+
+namespace cuspear::ptx {
+
+// `pointer + elements` in global memory, as one addition. In an unrolled loop the compiler would otherwise
+// rebuild each address with 64-bit multiplications, and keep them all in registers.
+template <class T>
+INLINE T* advance(T* pointer, i64 elements) {
+    asm volatile("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(elements * i64(sizeof(T))));
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+}  // namespace cuspear::ptx

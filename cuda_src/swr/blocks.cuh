@@ -1,0 +1,81 @@
+// Cutting sequences into blocks of 16 tokens, and numbering the blocks of all sequences as one run of slots.
+//
+// A sequence's blocks have consecutive slots. Its phase and, when packed, its length are known only on the
+// device, so it gets enough slots for the worst case and the last of them may be empty.
+#pragma once
+#include "common/types.cuh"
+
+namespace cuspear::swr {
+
+constexpr int kSteps = 16;
+
+// Some of the steps of a block.
+struct Steps {
+    u32 mask;
+
+    // Steps [begin, end); either may lie outside the block.
+    static INLINE Steps between(int begin, int end) {
+        return {((1u << clamp(end, 0, kSteps)) - 1) & (~0u << clamp(begin, 0, kSteps))};
+    }
+    INLINE bool empty() const { return mask == 0; }
+    INLINE bool whole() const { return mask == (1u << kSteps) - 1; }
+    INLINE bool contains(int step) const { return mask & (1u << step); }
+    INLINE Steps only_if(bool wanted) const { return {wanted ? mask : 0}; }
+};
+
+struct Block {
+    int sequence;  // The row of the state.
+    int batch;     // The row of the data.
+    int token;     // Of step 0, which lies before the first token when a sequence resumes inside a block.
+    Steps read;    // The steps that hold this sequence's tokens.
+    Steps written;  // The same, or tokens past the last packed sequence: unread, so their results are 0.
+    bool opens, closes;  // Whether this is the sequence's first block in this call; its last.
+};
+
+struct Sequences {
+    View<const int, 1> cu_seqlens;  // Optional.
+    View<const int, 1> position;    // Optional: each sequence's earlier tokens, modulo 16.
+    int count;
+    int tokens;  // Of a batch row.
+    int slots;   // Of each sequence; if packed, beyond one for each multiple of 16 that it spans.
+
+    // Clamped, so that malformed offsets cannot lead out of bounds. Sequence `count` is the unused tail.
+    INLINE int boundary(int n) const { return n > count ? tokens : clamp(*cu_seqlens.at(n), 0, tokens); }
+    INLINE int first_packed_slot(int n) const { return boundary(n) / kSteps + n * slots; }
+    INLINE int length(int n) const { return cu_seqlens ? max(boundary(n + 1) - boundary(n), 0) : tokens; }
+
+    // Any slot is accepted; one that holds no tokens gives empty steps.
+    INLINE Block block_at(int slot) const {
+        Block block = {};
+        int index, begin = 0, end = tokens;
+        if (cu_seqlens) {
+            for (int last = count; block.sequence < last;) {
+                const int middle = last - (last - block.sequence) / 2;
+                if (first_packed_slot(middle) <= slot) {
+                    block.sequence = middle;
+                } else {
+                    last = middle - 1;
+                }
+            }
+            index = slot - first_packed_slot(block.sequence);
+            begin = boundary(block.sequence);
+            end = boundary(block.sequence + 1);
+        } else {
+            block.sequence = block.batch = slot / slots;
+            index = slot % slots;
+            if (slot < 0 || block.batch >= count) return {};
+        }
+        if (index < 0 || index > tokens / kSteps + 1) return {};
+
+        const bool is_real = block.sequence < count;
+        const int phase = position && is_real ? *position.at(block.sequence) & (kSteps - 1) : 0;
+        block.token = begin - phase + index * kSteps;
+        block.written = Steps::between(begin - block.token, end - block.token);
+        block.read = block.written.only_if(is_real);
+        block.opens = index == 0;
+        block.closes = end - block.token <= kSteps;
+        return block;
+    }
+};
+
+}  // namespace cuspear::swr

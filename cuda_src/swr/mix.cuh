@@ -1,0 +1,61 @@
+// The middle of the Phalanx layer, on the slices of its packed projection:
+//
+//     z = c * swr(sigmoid(a), sigmoid(b) * v) + v
+//
+// Each `heads_per_group` heads share b and c. Options: as in forward.cuh, without Gate.
+#pragma once
+#include "common/activation.cuh"
+#include "ptx/grid.cuh"
+#include "swr/patch.cuh"
+#include "swr/scan.cuh"
+#include "swr/tile.cuh"
+
+namespace cuspear::swr {
+
+// Each is [batch, token, head or group, channel]; a has one channel.
+template <class T>
+struct Projections {
+    View<T, 4> v, b, c, a;
+};
+
+template <class C>
+struct MixArgs {
+    Projections<const typename C::T> projected;
+    View<typename C::T, 4> z;
+    State state;
+    Sequences sequences;
+    Patches patches;
+    int heads_per_group, passes;
+};
+
+template <class C>
+__global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident) mix(const __grid_constant__ MixArgs<C> args) {
+    __shared__ Exchange<C> local_sums;
+    ptx::wait_for_previous_launch();
+    const Cell<C, false> cell(args.patches, args.sequences);
+    const Block& block = cell.block;
+    const int group = cell.head / args.heads_per_group;
+
+    TokenMajorTile<typename C::T, 1> a;
+    TokenMajorTile<typename C::T, C::kChannels> v, b, c;  // z replaces c.
+    a.load(place(args.projected.a, block, cell.head, 0), block.read);
+    b.load(place(args.projected.b, block, group, cell.channel), block.read);
+    v.load(place(args.projected.v, block, cell.head, cell.channel), block.read);
+    c.load(place(args.projected.c, block, group, cell.channel), block.read.only_if(!cell.is_halo()));
+    const Gates gates(block.read, [&](int t) { return sigmoid(a(t, 0)); });
+    const auto u = [&](int t, int i) { return sigmoid(b(t, i)) * v(t, i); };
+
+    ForwardScan<C::kChannels> scan;
+    scan.resume(args.state, block, cell.head, cell.channel, args.passes);
+    scan.first_pass(gates, u);
+    local_sums.publish(scan.w);
+    __syncthreads();
+    if (cell.is_halo()) return;
+
+    scan.second_pass(block, args.passes, local_sums.of_row(-1), gates, u,
+                     [&](int t, int i, float y) { c.set(t, i, fmaf(c(t, i), y, v(t, i))); });
+    c.store(place(args.z, block, cell.head, cell.channel), block.written);
+    scan.suspend(args.state, block, cell.head, cell.channel);
+}
+
+}  // namespace cuspear::swr

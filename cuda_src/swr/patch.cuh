@@ -1,0 +1,57 @@
+// How threads share the work. A thread block is a patch of kColumns x kRows threads: a column is kChannels
+// channels of a head, and a row is a slot. Neighbouring rows pass sums through shared memory. The first row,
+// and in a backward pass the last, is a halo: it repeats a block of the neighbouring patch, only for that sum.
+#pragma once
+#include "swr/blocks.cuh"
+
+namespace cuspear::swr {
+
+struct Patches {
+    int heads, dim;
+    int columns_per_head;  // With idle ones, where lanes must come in whole groups.
+    int across, down;      // Patches along the columns; along the slots.
+};
+
+// One thread's work.
+template <class C, bool kBackward>
+struct Cell {
+    int head, channel;
+    Block block;         // Empty for a thread with no work.
+    bool is_halo_above;  // It supplies w to the next row.
+    bool is_halo_below;  // It supplies p to the previous row.
+
+    INLINE Cell(const Patches& patches, const Sequences& sequences) {
+        // Thread blocks that run together should be neighbours in memory.
+        const u32 across = C::kTimeMajor ? blockIdx.x / patches.down : blockIdx.x % patches.across;
+        const u32 down = C::kTimeMajor ? blockIdx.x % patches.down : blockIdx.x / patches.across;
+        const u32 column = across * C::kColumns + threadIdx.x;
+        head = column / patches.columns_per_head;
+        channel = column % patches.columns_per_head * C::kChannels;
+        block = sequences.block_at(int(down * (C::kRows - 1 - kBackward) + threadIdx.y) - 1);
+
+        is_halo_above = threadIdx.y == 0;
+        is_halo_below = kBackward && threadIdx.y == C::kRows - 1;
+        const bool exists = head < patches.heads && channel < patches.dim;
+        const bool is_needed = !(is_halo_above && block.closes) && !(is_halo_below && block.opens);
+        block.read = block.read.only_if(exists && is_needed);
+        block.written = block.written.only_if(exists && !is_halo());
+    }
+
+    INLINE bool is_halo() const { return is_halo_above || is_halo_below; }
+};
+
+// A sum for each channel of each thread, in shared memory. A halo's outer neighbour is the halo itself.
+template <class C>
+struct Exchange {
+    float sums[C::kChannels][C::kRows][C::kColumns];
+
+    INLINE void publish(const float (&mine)[C::kChannels]) {
+        UNROLL for (int c = 0; c < C::kChannels; c++) sums[c][threadIdx.y][threadIdx.x] = mine[c];
+    }
+    INLINE auto of_row(int offset) const {
+        const int row = clamp(int(threadIdx.y) + offset, 0, C::kRows - 1);
+        return [this, row](int c) { return sums[c][row][threadIdx.x]; };
+    }
+};
+
+}  // namespace cuspear::swr

@@ -1,0 +1,134 @@
+"""What the recurrence's kernels share: slots, patches, the state, and gate gradients in parts.
+
+Tensors here are [batch, token, head, channel], whatever their order in memory.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cuspear.dtypes import F32
+from cuspear.kernels.copy import index_argument, plan_copy
+from cuspear.kernels.sum_rows import plan_sum_rows
+from cuspear.runtime.kernel import Kernel
+from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two, round_up
+from cuspear.runtime.tensor import Tensor
+
+STEPS = 16
+MAX_TOKENS = 2**30 - 64  # Token and slot numbers, and their differences, fit an int.
+COMMIT_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """The struct of that name in cuda_src/swr/blocks.cuh, and the number of slots in all."""
+
+    fields: dict[str, Any]
+    slot_count: int
+
+    @classmethod
+    def of(cls, plan: Plan, data: Tensor, cu_seqlens: Tensor | None, position: Tensor | None) -> "Sequences":
+        count, tokens = data.shape[:2]
+        if cu_seqlens is None:
+            # Resuming inside a block can add one block.
+            slots = ceil_div(tokens + (0 if position is None else STEPS - 1), STEPS)
+            slot_count = count * slots
+        else:
+            count, slots = cu_seqlens.size - 1, 1 if position is None else 2
+            slot_count = tokens // STEPS + (count + 1) * slots
+        if max(tokens, slot_count) > MAX_TOKENS:
+            raise ValueError(
+                f"the recurrence takes up to {MAX_TOKENS} tokens a row and as many blocks of {STEPS} in all, "
+                f"got {tokens} and {slot_count}"
+            )
+        fields = {
+            "cu_seqlens": index_argument(plan, cu_seqlens),
+            "position": index_argument(plan, position),
+            "count": count,
+            "tokens": tokens,
+            "slots": slots,
+        }
+        return cls(fields, slot_count)
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The shape of a thread block; see cuda_src/swr/patch.cuh."""
+
+    channels: int  # Of one thread.
+    columns: int
+    rows: int  # Halos included.
+    resident: int  # Thread blocks on an SM, which sets the register budget.
+    time_major: bool = False
+    backward: bool = False
+
+    def fitted(self, *tensors: Tensor) -> "Patch":
+        """This patch, which is tuned for 16-bit data, narrowed to what the tensors allow."""
+        widths = [] if self.time_major else [tensor.vector_width() for tensor in tensors]
+        most = max(self.channels * 2 // tensors[0].dtype.itemsize, 1)
+        return replace(self, channels=math.gcd(most, tensors[0].shape[-1], *widths))
+
+    def lanes(self, dim: int) -> int:
+        """The neighbouring columns that sum a gate's gradient by shuffles."""
+        return min(next_power_of_two(dim // self.channels), self.columns, 32) if self.backward else 1
+
+    def parts(self, dim: int) -> int:
+        """How many such groups of lanes a head has."""
+        return ceil_div(dim // self.channels, self.lanes(dim))
+
+    def options(self, dim: int) -> dict[str, Any]:
+        return {
+            "kTimeMajor": self.time_major,
+            "kChannels": self.channels,
+            "kColumns": self.columns,
+            "kRows": self.rows,
+            "kResident": self.resident,
+            **({"kLanes": self.lanes(dim)} if self.backward else {}),
+        }
+
+    def cover(self, sequences: Sequences, heads: int, dim: int) -> dict[str, Any]:
+        """The grid, block, `sequences` and `patches` of a launch."""
+        columns_per_head = round_up(dim // self.channels, self.lanes(dim))
+        across = ceil_div(heads * columns_per_head, self.columns)
+        down = ceil_div(sequences.slot_count, self.rows - (2 if self.backward else 1))
+        patches = {"heads": heads, "dim": dim, "columns_per_head": columns_per_head, "across": across, "down": down}
+        block = (self.columns, self.rows)
+        return {"grid": across * down, "block": block, "sequences": sequences.fields, "patches": patches}
+
+
+@contextlib.contextmanager
+def streaming(
+    plan: Plan, sums: Tensor | None, position: Tensor | None, sequences: Sequences
+) -> Iterator[dict[str, Tensor]]:
+    """Yield a scan's `state` argument, and afterwards commit the state that the scan left in scratch."""
+    if sums is None:
+        yield {"before": Tensor.absent(4, F32), "after": Tensor.absent(4, F32)}
+        return
+    new_sums = plan.empty(sums.shape, F32)
+    yield {"before": sums, "after": new_sums}
+    count, _, heads, dim = sums.shape
+    plan.launch(
+        Kernel("swr/commit.cuh", "swr::commit"),
+        grid=count,
+        block=COMMIT_THREADS,
+        sums=sums,
+        position=position,
+        new_sums=new_sums,
+        sequences=sequences.fields,
+        heads=heads,
+        dim=dim,
+    )
+
+
+@contextlib.contextmanager
+def in_parts(plan: Plan, da: Tensor, parts: int) -> Iterator[Tensor]:
+    """Yield where a kernel writes `parts` partial sums of da [B, T, H], and afterwards add them up."""
+    if parts == 1:
+        yield da[..., None]
+        return
+    partial, total = plan.empty((parts, *da.shape), F32), plan.empty(da.shape, F32)
+    yield partial.transpose(1, 2, 3, 0)
+    plan_sum_rows(plan, total.reshape(da.size), partial.reshape(parts, da.size))
+    plan_copy(plan, da, total)
