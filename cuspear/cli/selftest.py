@@ -30,7 +30,7 @@ def selftest(families: Sequence[Family], text: str, backend: str | None, json_pa
     device = options.chosen_device()
     with options.refusing_bad_settings():
         reports = check_cases(cases, device=device, backend=backend, track=output.track)
-    problems = [[*report.problems] for report in reports]
+    problems = [report.problems for report in reports]
     if device == CPU:
         compiled = _compile_only(cases, backend, problems)
         scope = f"on the CPU. No kernel ran: {options.why_no_gpu()}.\n{compiled}"
@@ -62,7 +62,7 @@ def _compile_only(cases: Sequence[Case], backend: str | None, problems: list[lis
     for (index, _), problem in compilation.problems.items():
         if problem not in problems[index]:
             problems[index].append(problem)
-    return f"{len(compilation.cubins)} kernels compiled for {HOPPER_ARCH}."
+    return f"Kernels compiled for {HOPPER_ARCH}: {len(compilation.cubins)}."
 
 
 def _show_errors(family_names: Sequence[str], reports: Sequence[CaseReport]) -> None:

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from cuspear.dtypes import BF16, F32
+from cuspear.ops.gemm import gemm
 from cuspear.profiler.timing import Call, time_calls
 from cuspear.runtime import raw, target
 from cuspear.runtime.devices import CPU, device_info
@@ -47,8 +48,6 @@ def flops_per_second(device: str) -> float:
     if device == CPU:
         matrix = np.resize(pattern, (CPU_MATRIX_SIDE, CPU_MATRIX_SIDE))
         return 2 * CPU_MATRIX_SIDE**3 / _seconds(lambda: matrix @ matrix, device)
-
-    from cuspear.ops.gemm import gemm
 
     a, b = (raw.tiled(pattern.astype(BF16), (GPU_MATRIX_SIDE, GPU_MATRIX_SIDE), device) for _ in range(2))
     fastest = target.backends(device_info(device).arch)[0]

@@ -1,9 +1,10 @@
 """How long a call takes, and what that comes to beside the device's ceilings."""
 
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from cuspear.ops import checks
 from cuspear.profiler import ceilings
@@ -90,7 +91,7 @@ def measure_together(
     for place in {place: None for _, place in placed.values()}:
         calls = {name: call for name, (call, where) in placed.items() if where == place}
         for name, timing in zip(calls, time_calls(list(calls.values()), place), strict=True):
-            low, _, high = statistics.quantiles(timing.samples_ms)
+            low, high = np.percentile(timing.samples_ms, [25, 75]).tolist()
             repeats = len(timing.samples_ms)
             measured[name] = Measurement(timing.ms, high - low, timing.host_ms, repeats, place, flops, nbytes)
     return {name: measured[name] for name in functions}

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import random
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -32,7 +31,7 @@ class Timing(NamedTuple):
 
     @property
     def ms(self) -> float:
-        return statistics.median(self.samples_ms)
+        return float(np.median(self.samples_ms))
 
 
 def time_calls(calls: Sequence[Call], device: str) -> list[Timing]:
@@ -47,7 +46,7 @@ def _time_on_cpu(calls: Sequence[Call]) -> list[Timing]:
     samples: list[list[float]] = [[] for _ in calls]
     for turn in _turns([_host_ms(call) for call in calls]):
         samples[turn].append(_host_ms(calls[turn]))
-    return [Timing(times, statistics.median(times)) for times in samples]
+    return [Timing(times, float(np.median(times))) for times in samples]
 
 
 class _Flush:
@@ -72,7 +71,7 @@ class _Flush:
 def _time_on_gpu(calls: Sequence[Call], flush: _Flush) -> list[Timing]:
     host_ms, total_ms = zip(*map(_warm_up, calls), strict=True)
     # The GPU is still flushing when the host has queued the whole call, so no gap between launches is timed.
-    flushes = [math.ceil(min(1.5 * ms + BOOKKEEPING_MS, MAX_HEAD_START_MS) / flush.ms) for ms in host_ms]
+    flushes = [math.ceil(min(2 * ms + BOOKKEEPING_MS, MAX_HEAD_START_MS) / flush.ms) for ms in host_ms]
     costs_ms = [ms + count * flush.ms for ms, count in zip(total_ms, flushes, strict=True)]
     turns = [(turn, Stopwatch()) for turn in _turns(costs_ms)]
     for turn, stopwatch in turns:
@@ -102,7 +101,7 @@ def _warm_up(call: Call) -> tuple[float, float]:
         if index % burst == 0:
             raw.synchronize()
         host_ms.append(_host_ms(call))
-    return statistics.median(host_ms), total_ms
+    return float(np.median(host_ms)), total_ms
 
 
 def _turns(costs_ms: Sequence[float]) -> list[int]:

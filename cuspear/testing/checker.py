@@ -29,8 +29,12 @@ class CaseReport:
 
     @property
     def problems(self) -> list[str]:
-        """Empty if the case passed everywhere."""
-        return [f"{place}: {text}" for place, verdict in self.verdicts.items() for text in verdict.problems]
+        """Each once, with where it arose. Empty if the case passed everywhere."""
+        places: dict[str, list[str]] = {}
+        for place, verdict in self.verdicts.items():
+            for problem in verdict.problems:
+                places.setdefault(problem, []).append(place)
+        return [f"({'; '.join(where)}) {problem}" for problem, where in places.items()]
 
 
 def check_case(case: Case, *, device: str = "cuda", backend: str | None = None) -> CaseReport:

@@ -1,0 +1,86 @@
+"""What importing the package costs and needs, and what its wheel holds."""
+
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from toolchain import ROOT, needs_nvrtc, run_python
+
+
+def test_importing_loads_no_heavy_library():
+    loaded = set(run_python("import cuspear; print(*sys.modules)").split())
+    assert "cuspear.profiler" in loaded
+    assert loaded.isdisjoint({"cupy", "cuda.bindings", "torch", "rich", "click", "matplotlib"})
+
+
+def test_importing_takes_less_than_three_times_as_long_as_numpy_alone(tmp_path):
+    # That is 0.3 s where NumPy takes its usual 0.1 s, and it holds on a slow or busy machine too.
+    code = """
+        from time import thread_time
+        start = thread_time()
+        import numpy
+        numpy_alone = thread_time() - start
+        import cuspear
+        print((thread_time() - start) / numpy_alone)
+    """
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": tmp_path}
+    _compiling, *ratios = (float(run_python(code, **bytecode)) for _ in range(3))
+    assert min(ratios) < 3
+
+
+def test_no_source_imports_torch_and_only_the_runtime_imports_cupy():
+    def importers(library):
+        statement = re.compile(rf"^\s*(import|from) {library}\b", re.MULTILINE)
+        return {
+            path.parent.name for path in ROOT.glob("cuspear/**/*.py") if statement.search(path.read_text())
+        }
+
+    assert importers("torch") == set()
+    assert importers("cupy") == {"runtime"}
+
+
+@pytest.mark.parametrize(
+    ("missing", "advice"),
+    [({"blocked": ["cupy"]}, "cuda12"), ({"CUDA_VISIBLE_DEVICES": ""}, "nvidia-smi|cuda12")],
+    ids=["no CuPy", "no GPU"],
+)
+def test_the_cpu_works_with_one_warning_and_asking_for_the_gpu_says_what_is_missing(missing, advice):
+    code = f"""
+        import pytest
+        import cuspear as cs
+
+        assert not cs.cuda_available()
+        with pytest.warns(RuntimeWarning, match="{advice}") as caught:
+            y = cs.swr(cs.randn((1, 5, 2)), cs.randn((1, 5, 2, 16)))
+        with pytest.raises(cs.CudaUnavailableError, match="{advice}"):
+            cs.zeros((1,), device="cuda")
+        print(len(caught), y.shape)
+    """
+    assert run_python(code, CUSPEAR_DEVICE="", **missing) == "1 (1, 5, 2, 16)"
+
+
+@needs_nvrtc
+def test_the_wheel_holds_the_sources_and_compiles_a_kernel_from_another_folder(tmp_path):
+    build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, ROOT]
+    subprocess.run(build, check=True)
+    (path,) = tmp_path.glob("cuspear-*.whl")
+    with zipfile.ZipFile(path) as wheel:
+        names = set(wheel.namelist())
+        wheel.extractall(tmp_path / "site")
+    headers = {f"cuspear/{header.relative_to(ROOT).as_posix()}" for header in ROOT.glob("cuda_src/**/*.cuh")}
+    assert {"cuspear/py.typed", "cuspear/cuda_src/array/copy.cuh", *headers} <= names
+    assert any(name.endswith("/LICENSE") for name in names)
+
+    code = """
+        from cuspear.cli import main
+        from cuspear.runtime.compiler import SOURCE_ROOT
+        print(SOURCE_ROOT)
+        main(["compile", "array", "-k", "contiguous", "--arch", "sm_80"])
+    """
+    output = run_python(
+        code, cwd=tmp_path, PYTHONPATH=tmp_path / "site", CUSPEAR_CACHE_DIR=tmp_path / "cache"
+    )
+    assert output.startswith(str(tmp_path / "site/cuspear/cuda_src"))
+    assert list(tmp_path.glob("cache/array_copy-sm_80-*.cubin"))
