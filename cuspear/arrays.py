@@ -14,7 +14,7 @@ from cuspear.ops.dispatch import copy
 from cuspear.runtime import memory
 from cuspear.runtime.devices import CPU, resolve_device
 
-Seed: TypeAlias = int | np.random.Generator | None
+Seed: TypeAlias = "int | np.random.Generator | None"  # Quoted, so that numpy.random loads on first use.
 
 # Values drawn from one seed. It is fixed, so that they do not depend on the number of cores.
 DRAW_CHUNK = 1 << 18
@@ -70,7 +70,7 @@ def float_type(dtype: Any) -> DType:
     return known
 
 
-def random_generator(rng: Seed) -> np.random.Generator:
+def random_generator(rng: Seed) -> "np.random.Generator":
     """An `rng=` argument as a generator. One that was given is returned itself, so that it advances."""
     try:
         return np.random.default_rng(rng)

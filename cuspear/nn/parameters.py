@@ -33,6 +33,6 @@ def prefixed(sublayer: str, tensors: Mapping[str, Array]) -> Tensors:
     return {f"{sublayer}.{name}": tensor for name, tensor in tensors.items()}
 
 
-def uniform(shape: Shape, fan_in: int, generator: np.random.Generator) -> Array:
+def uniform(shape: Shape, fan_in: int, generator: "np.random.Generator") -> Array:
     """Host values within +-1/sqrt(fan_in), the usual start of a projection's weight and bias."""
     return (2 * generator.random(shape, np.float32) - 1) * fan_in**-0.5
