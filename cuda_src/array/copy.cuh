@@ -2,6 +2,7 @@
 //
 // Options: To, From; kWidth, to whose size both arrays' runs must be aligned.
 #pragma once
+#include "common/divisor.cuh"
 #include "common/pack.cuh"
 #include "ptx/grid.cuh"
 
@@ -16,22 +17,8 @@ struct CopyArgs {
     } shape;
 };
 
-template <class T, int N>
-struct alignas(N * sizeof(T)) Run {
-    T values[N];
-};
-
-// Splits the last axis, of length `extent`, off a row-major index. 64-bit division is slow and seldom needed.
-INLINE i64 split_off(u64& index, u32 extent) {
-    const u64 rest = index < extent ? 0 : index >> 32 ? index / extent : u32(index) / extent;
-    const i64 last = index - rest * extent;
-    index = rest;
-    return last;
-}
-
 template <class C>
 __global__ void copy(const __grid_constant__ CopyArgs<C> args) {
-    using To = typename C::To;
     u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
     const i64 i4 = split_off(index, args.shape.n4 / C::kWidth) * C::kWidth;
     const i64 i3 = split_off(index, args.shape.n3);
@@ -41,10 +28,9 @@ __global__ void copy(const __grid_constant__ CopyArgs<C> args) {
     ptx::wait_for_previous_launch();
     if (i0 >= args.shape.n0) return;
 
-    const auto from = *reinterpret_cast<const Run<typename C::From, C::kWidth>*>(args.source.at(i0, i1, i2, i3, i4));
-    Run<To, C::kWidth> to;
-    UNROLL for (int i = 0; i < C::kWidth; i++) to.values[i] = convert<To>(from.values[i]);
-    *reinterpret_cast<Run<To, C::kWidth>*>(args.target.at(i0, i1, i2, i3, i4)) = to;
+    typename C::From values[C::kWidth];
+    load_run<C::kWidth>(values, args.source.at(i0, i1, i2, i3, i4));
+    store_run<C::kWidth>(args.target.at(i0, i1, i2, i3, i4), values);
 }
 
 }  // namespace cuspear::array

@@ -16,7 +16,8 @@ struct SumRowsArgs {
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kColumns* C::kRows) sum_rows(const __grid_constant__ SumRowsArgs<C> args) {
+__global__ void __launch_bounds__(C::kColumns* C::kRows)
+    sum_rows(const __grid_constant__ SumRowsArgs<C> args) {
     __shared__ float partial[C::kWidth][C::kRows][C::kColumns];
     const i64 column = (i64(blockIdx.x) * C::kColumns + threadIdx.x) * C::kWidth;
     const i64 first = i64(blockIdx.y) * args.rows_per_group;
@@ -27,15 +28,15 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows) sum_rows(const __grid_c
 #pragma unroll 4
     for (i64 row = first + threadIdx.y; row < end; row += C::kRows) {
         const auto values = Pack<typename C::From, C::kWidth>::load(args.source.at(row, column));
-        UNROLL for (int i = 0; i < C::kWidth; i++) sum[i] += values[i];
+        UNROLLED_FOR (int i = 0; i < C::kWidth; i++) sum[i] += values[i];
     }
-    UNROLL for (int i = 0; i < C::kWidth; i++) partial[i][threadIdx.y][threadIdx.x] = sum[i];
+    UNROLLED_FOR (int i = 0; i < C::kWidth; i++) partial[i][threadIdx.y][threadIdx.x] = sum[i];
     __syncthreads();
 
     if (column >= args.columns) return;
     for (int i = threadIdx.y; i < C::kWidth; i += C::kRows) {
         float total = 0.f;
-        UNROLL for (int row = 0; row < C::kRows; row++) total += partial[i][row][threadIdx.x];
+        UNROLLED_FOR (int row = 0; row < C::kRows; row++) total += partial[i][row][threadIdx.x];
         *args.target.at(blockIdx.y, column + i) = convert<typename C::To>(total);
     }
 }

@@ -18,6 +18,28 @@ struct Sigmoid {
     static INLINE float slope(float x) { return sigmoid(x) * sigmoid(-x); }
 };
 
+// x Phi(x), with Phi the normal distribution function.
+struct Gelu {
+    // Phi(-t) = 2^P(t) for t >= 0. P is a minimax fit that leaves errors under 4e-8 in Phi and in t Phi.
+    static INLINE float tail(float t) {
+        constexpr float kCoefficients[] = {
+            2.12944314e-05f,  -1.05279341e-04f, -3.18046127e-04f, 7.27774638e-03f,
+            -5.26260112e-02f, -4.59172720e-01f, -1.15110831f,     -1.f};
+        float exponent = -1.24967449e-06f;
+        UNROLLED_FOR (float coefficient : kCoefficients) exponent = fmaf(exponent, t, coefficient);
+        return ptx::exp2(exponent);
+    }
+    // Beyond 16 the tail is exactly 0 in float.
+    static INLINE float distance(float x) { return ptx::min_or_nan(fabsf(x), 16.f); }
+
+    static INLINE float value(float x) { return fmaf(-distance(x), tail(distance(x)), fmaxf(x, 0.f)); }
+    static INLINE float slope(float x) {
+        const float t = distance(x), density = 0.3989422804f * ptx::exp2(-0.5f * kLog2E * t * t);
+        const float at_minus_t = tail(t) - t * density;
+        return x > 0.f ? 1.f - at_minus_t : at_minus_t;
+    }
+};
+
 // x * sigmoid(x * (linear + cubic * x^2))
 template <class Coefficients>
 struct SelfGated {

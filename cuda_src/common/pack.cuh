@@ -17,6 +17,31 @@ INLINE To convert(From value) {
     }
 }
 
+template <class T, int N>
+struct alignas(N * sizeof(T)) Run {
+    T values[N];
+};
+
+// Converts N neighbours on their way from or to an address that is aligned to their size.
+template <int N, class To, class From>
+INLINE void load_run(To* values, const From* source) {
+    const auto run = *reinterpret_cast<const Run<From, N>*>(source);
+    UNROLLED_FOR (int i = 0; i < N; i++) values[i] = convert<To>(run.values[i]);
+}
+template <int N, class To, class From>
+INLINE void store_run(To* target, const From* values) {
+    if constexpr (kIsHalf<To> && kSame<From, float> && N > 1) {
+        Run<u32, N / 2> run;
+        UNROLLED_FOR (int i = 0; i < N; i += 2)
+            run.values[i / 2] = ptx::pack_pair<To>(values[i], values[i + 1]);
+        *reinterpret_cast<Run<u32, N / 2>*>(target) = run;
+    } else {
+        Run<To, N> run;
+        UNROLLED_FOR (int i = 0; i < N; i++) run.values[i] = convert<To>(values[i]);
+        *reinterpret_cast<Run<To, N>*>(target) = run;
+    }
+}
+
 // N neighbours of a 16-bit type or of float, as they lie in memory and seen as floats. Their address must
 // be aligned to their size, or to 16 bytes. Indices must be compile-time constants once loops are unrolled.
 template <class T, int N>
@@ -30,9 +55,10 @@ struct Pack {
         if constexpr (kBytes == 2) {
             pack.words[0] = source->bits;
         } else {
-            UNROLL for (int i = 0; i < kAccesses; i++) {
+            UNROLLED_FOR (int i = 0; i < kAccesses; i++) {
                 const Access access = reinterpret_cast<const Access*>(source)[i];
-                UNROLL for (int j = 0; j < kAccessWords; j++) pack.words[i * kAccessWords + j] = access.words[j];
+                UNROLLED_FOR (int j = 0; j < kAccessWords; j++)
+                    pack.words[i * kAccessWords + j] = access.words[j];
             }
         }
         return pack;
@@ -42,9 +68,9 @@ struct Pack {
         if constexpr (kBytes == 2) {
             target->bits = u16(words[0]);
         } else {
-            UNROLL for (int i = 0; i < kAccesses; i++) {
+            UNROLLED_FOR (int i = 0; i < kAccesses; i++) {
                 Access access;
-                UNROLL for (int j = 0; j < kAccessWords; j++) access.words[j] = words[i * kAccessWords + j];
+                UNROLLED_FOR (int j = 0; j < kAccessWords; j++) access.words[j] = words[i * kAccessWords + j];
                 reinterpret_cast<Access*>(target)[i] = access;
             }
         }

@@ -2,7 +2,7 @@
 #pragma once
 
 #define INLINE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
+#define UNROLLED_FOR _Pragma("unroll") for
 
 namespace cuspear {
 
@@ -27,6 +27,17 @@ template <class A, class B>
 constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
+
+template <bool kFirst, class First, class Second>
+struct Choice {
+    using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+    using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Either = typename Choice<kFirst, First, Second>::Type;
 
 template <class T>
 constexpr bool kIsHalf = kSame<T, bf16> || kSame<T, f16>;

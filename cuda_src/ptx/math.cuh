@@ -1,4 +1,4 @@
-// One-instruction approximations, good to about 2^-22 relative.
+// Single instructions. The approximate ones are good to about 2^-22 relative.
 #pragma once
 #include "common/types.cuh"
 
@@ -14,6 +14,13 @@ INLINE float reciprocal(float x) {
     float y;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
+}
+
+// Unlike fminf, NaN if either is.
+INLINE float min_or_nan(float a, float b) {
+    float least;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(least) : "f"(a), "f"(b));
+    return least;
 }
 
 }  // namespace cuspear::ptx

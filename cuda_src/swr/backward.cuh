@@ -45,13 +45,14 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
     local_gradients.publish(scan.p);
     __syncthreads();
 
-    scan.second_pass(block, args.passes, local_sums.of_row(-1), local_gradients.of_row(1), gates, u, dy,
+    scan.second_pass(block, args.passes, local_sums.of_row(threadIdx.y - 1),
+                     local_gradients.of_row(threadIdx.y + 1), gates, u, dy,
                      [&](int t, int c, float, float du) { gradients.set(t, c, du); });
     gradients.store(place(args.du, block, cell.head, cell.channel), block.written);
 
     scan.template sum_da<C::kLanes>();
     Tile<typename C::GateGradient, 1, C::kTimeMajor> da;
-    UNROLL for (int t = 0; t < kSteps; t++) da.set(t, 0, scan.da[t]);
+    UNROLLED_FOR (int t = 0; t < kSteps; t++) da.set(t, 0, scan.da[t]);
     const int part = cell.channel / (C::kChannels * C::kLanes);
     da.store(place(args.da, block, cell.head, part), block.written.only_if(threadIdx.x % C::kLanes == 0));
 }

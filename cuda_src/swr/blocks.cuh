@@ -24,10 +24,10 @@ struct Steps {
 };
 
 struct Block {
-    int sequence;  // The row of the state.
-    int batch;     // The row of the data.
-    int token;     // Of step 0, which lies before the first token when a sequence resumes inside a block.
-    Steps read;    // The steps that hold this sequence's tokens.
+    int sequence;   // The row of the state.
+    int batch;      // The row of the data.
+    int token;      // Of step 0, which lies before the first token when a sequence resumes inside a block.
+    Steps read;     // The steps that hold this sequence's tokens.
     Steps written;  // The same, or tokens past the last packed sequence: unread, so their results are 0.
     bool opens, closes;  // Whether this is the sequence's first block in this call; its last.
 };

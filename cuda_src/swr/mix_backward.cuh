@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
         local_gradients.publish(scan.p);
         __syncthreads();
 
-        scan.second_pass(block, args.passes, local_sums.of_row(-1), local_gradients.of_row(1), gates, u, dy,
+        scan.second_pass(block, args.passes, local_sums.of_row(threadIdx.y - 1),
+                         local_gradients.of_row(threadIdx.y + 1), gates, u, dy,
                          [&](int t, int i, float y, float du) {
                              const float gate = input_gates(t, i), dz = gradients(t, i);
                              db_sum.set(t, i, db_sum(t, i) + du * u(t, i) * (1.f - gate));

@@ -1,6 +1,7 @@
 // How threads share the work. A thread block is a patch of kColumns x kRows threads: a column is kChannels
 // channels of a head, and a row is a slot. Neighbouring rows pass sums through shared memory. The first row,
-// and in a backward pass the last, is a halo: it repeats a block of the neighbouring patch, only for that sum.
+// and in a backward pass the last, is a halo: it repeats a block of the neighbouring patch, only for that
+// sum.
 #pragma once
 #include "swr/blocks.cuh"
 
@@ -45,12 +46,11 @@ template <class C>
 struct Exchange {
     float sums[C::kChannels][C::kRows][C::kColumns];
 
-    INLINE void publish(const float (&mine)[C::kChannels]) {
-        UNROLL for (int c = 0; c < C::kChannels; c++) sums[c][threadIdx.y][threadIdx.x] = mine[c];
+    INLINE void publish(const float (&mine)[C::kChannels], int row = threadIdx.y, int column = threadIdx.x) {
+        UNROLLED_FOR (int c = 0; c < C::kChannels; c++) sums[c][row][column] = mine[c];
     }
-    INLINE auto of_row(int offset) const {
-        const int row = clamp(int(threadIdx.y) + offset, 0, C::kRows - 1);
-        return [this, row](int c) { return sums[c][row][threadIdx.x]; };
+    INLINE auto of_row(int row, int column = threadIdx.x) const {
+        return [this, row = clamp(row, 0, C::kRows - 1), column](int c) { return sums[c][row][column]; };
     }
 };
 

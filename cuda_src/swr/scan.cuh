@@ -16,7 +16,7 @@ struct Gates {
 
     template <class Gate>
     INLINE Gates(Steps steps, Gate gate) {
-        UNROLL for (int t = 0; t < kSteps; t++) a[t] = steps.contains(t) ? gate(t) : 1.f;
+        UNROLLED_FOR (int t = 0; t < kSteps; t++) a[t] = steps.contains(t) ? gate(t) : 1.f;
     }
 };
 
@@ -33,7 +33,7 @@ struct ForwardScan {
 
     INLINE void resume(const State& state, const Block& block, int head, int channel, int passes) {
         if (!state.before || !block.opens || block.read.empty()) return;
-        UNROLL for (int c = 0; c < kChannels; c++) {
+        UNROLLED_FOR (int c = 0; c < kChannels; c++) {
             const float old_y = *state.before.at(block.sequence, 0, head, channel + c);
             const float old_w = *state.before.at(block.sequence, 1, head, channel + c);
             const bool inside_block = !block.read.contains(0);
@@ -45,19 +45,20 @@ struct ForwardScan {
     // Leaves in w what the next block starts from.
     template <class Input>
     INLINE void first_pass(const Gates& gates, Input u) {
-        UNROLL for (int t = 0; t < kSteps; t++) {
-            UNROLL for (int c = 0; c < kChannels; c++) w[c] = fmaf(gates.a[t], w[c], u(t, c));
+        UNROLLED_FOR (int t = 0; t < kSteps; t++) {
+            UNROLLED_FOR (int c = 0; c < kChannels; c++) w[c] = fmaf(gates.a[t], w[c], u(t, c));
         }
     }
 
     // `carry(c)` is the previous block's w. Calls emit(t, c, y).
     template <class Carry, class Input, class Emit>
-    INLINE void second_pass(const Block& block, int passes, Carry carry, const Gates& gates, Input u, Emit emit) {
+    INLINE void second_pass(const Block& block, int passes, Carry carry, const Gates& gates, Input u,
+                            Emit emit) {
         if (passes == 2 && !block.opens && !block.read.empty()) {
-            UNROLL for (int c = 0; c < kChannels; c++) y[c] = carry(c);
+            UNROLLED_FOR (int c = 0; c < kChannels; c++) y[c] = carry(c);
         }
-        UNROLL for (int t = 0; t < kSteps; t++) {
-            UNROLL for (int c = 0; c < kChannels; c++) {
+        UNROLLED_FOR (int t = 0; t < kSteps; t++) {
+            UNROLLED_FOR (int c = 0; c < kChannels; c++) {
                 y[c] = fmaf(gates.a[t], y[c], u(t, c));
                 emit(t, c, y[c]);
             }
@@ -66,7 +67,7 @@ struct ForwardScan {
 
     INLINE void suspend(const State& state, const Block& block, int head, int channel) const {
         if (!state.before || !block.closes || block.read.empty()) return;
-        UNROLL for (int c = 0; c < kChannels; c++) {
+        UNROLLED_FOR (int c = 0; c < kChannels; c++) {
             *state.after.at(block.sequence, 0, head, channel + c) = y[c];
             *state.after.at(block.sequence, 1, head, channel + c) = w[c];
         }
@@ -75,7 +76,8 @@ struct ForwardScan {
 
 // From the last step to the first, with p the gradient of this block's y and q that of its w:
 //
-//     p += dy_t;   du_t = p + q;   da_t = sum over channels of (p y_{t-1} + q w_{t-1});   p *= a_t;   q *= a_t
+//     p += dy_t;   du_t = p + q;   da_t = sum over channels of (p y_{t-1} + q w_{t-1});   p *= a_t;   q *=
+//     a_t
 //
 // p starts at 0, and q at the next block's final p. Nothing is divided by a gate, so gates may be 0.
 template <int kChannels>
@@ -85,9 +87,9 @@ struct BackwardScan {
 
     template <class Input, class Gradient>
     INLINE void first_pass(const Gates& gates, Input u, Gradient dy) {
-        UNROLL for (int t = 0; t < kSteps; t++) {
+        UNROLLED_FOR (int t = 0; t < kSteps; t++) {
             const int back = kSteps - 1 - t;
-            UNROLL for (int c = 0; c < kChannels; c++) {
+            UNROLLED_FOR (int c = 0; c < kChannels; c++) {
                 w[c] = fmaf(gates.a[t], w[c], u(t, c));
                 p[c] = gates.a[back] * (p[c] + dy(back, c));
             }
@@ -96,19 +98,19 @@ struct BackwardScan {
 
     // `previous_w(c)` and `next_p(c)` come from the neighbours. Calls emit(t, c, y, du).
     template <class Previous, class Next, class Input, class Gradient, class Emit>
-    INLINE void second_pass(const Block& block, int passes, Previous previous_w, Next next_p, const Gates& gates,
-                            Input u, Gradient dy, Emit emit) {
+    INLINE void second_pass(const Block& block, int passes, Previous previous_w, Next next_p,
+                            const Gates& gates, Input u, Gradient dy, Emit emit) {
         const bool linked = passes == 2 && !block.read.empty();
         float q[kChannels];
-        UNROLL for (int c = 0; c < kChannels; c++) q[c] = linked && !block.closes ? next_p(c) : 0.f;
+        UNROLLED_FOR (int c = 0; c < kChannels; c++) q[c] = linked && !block.closes ? next_p(c) : 0.f;
         start_da(q, gates, u);
 
-        UNROLL for (int c = 0; c < kChannels; c++) {
+        UNROLLED_FOR (int c = 0; c < kChannels; c++) {
             float y[kSteps + 1];  // Entry t + 1 is after step t.
             y[0] = linked && !block.opens ? previous_w(c) : 0.f;
-            UNROLL for (int t = 0; t < kSteps; t++) y[t + 1] = fmaf(gates.a[t], y[t], u(t, c));
+            UNROLLED_FOR (int t = 0; t < kSteps; t++) y[t + 1] = fmaf(gates.a[t], y[t], u(t, c));
             p[c] = 0.f;
-            UNROLL for (int t = kSteps - 1; t >= 0; t--) {
+            UNROLLED_FOR (int t = kSteps - 1; t >= 0; t--) {
                 p[c] += dy(t, c);
                 da[t] = fmaf(p[c], y[t], da[t]);
                 emit(t, c, y[t + 1], p[c] + q[c]);
@@ -121,8 +123,8 @@ struct BackwardScan {
     // Adds da over each kLanes neighbouring lanes, which hold channels of one head.
     template <int kLanes>
     INLINE void sum_da() {
-        UNROLL for (int distance = 1; distance < kLanes; distance *= 2) {
-            UNROLL for (int t = 0; t < kSteps; t++) da[t] += __shfl_xor_sync(kWholeWarp, da[t], distance);
+        UNROLLED_FOR (int distance = 1; distance < kLanes; distance *= 2) {
+            UNROLLED_FOR (int t = 0; t < kSteps; t++) da[t] += __shfl_xor_sync(kWholeWarp, da[t], distance);
         }
     }
 
@@ -131,15 +133,15 @@ struct BackwardScan {
     // channel: so the sum over channels can be taken on the way forward, with no w kept.
     template <class Input>
     INLINE void start_da(const float (&q)[kChannels], const Gates& gates, Input u) {
-        UNROLL for (int c = 0; c < kChannels; c++) {
+        UNROLLED_FOR (int c = 0; c < kChannels; c++) {
             w[c] = 0.f;
-            UNROLL for (int t = 1; t < kSteps; t++) {
+            UNROLLED_FOR (int t = 1; t < kSteps; t++) {
                 w[c] = fmaf(gates.a[t - 1], w[c], u(t - 1, c));
                 da[t] = fmaf(q[c], w[c], da[t]);
             }
         }
         float later_gates = 1.f;
-        UNROLL for (int t = kSteps - 1; t >= 0; t--) {
+        UNROLLED_FOR (int t = kSteps - 1; t >= 0; t--) {
             da[t] *= later_gates;
             later_gates *= gates.a[t];
         }

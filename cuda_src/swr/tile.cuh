@@ -15,7 +15,7 @@ struct Place {
     template <class Visit>
     INLINE void for_each_step(Steps steps, Visit visit) const {
         T* at = origin;
-        UNROLL for (int t = 0; t < kSteps; t++) {
+        UNROLLED_FOR (int t = 0; t < kSteps; t++) {
             at = ptx::advance(at, t ? step_stride : 0);
             if (steps.contains(t)) visit(t, at);
         }
@@ -46,8 +46,8 @@ struct TokenMajorTile {
 
     template <class Value>
     INLINE void fill(const Value& value) {
-        UNROLL for (int t = 0; t < kSteps; t++) {
-            UNROLL for (int c = 0; c < kChannels; c++) set(t, c, value(t, c));
+        UNROLLED_FOR (int t = 0; t < kSteps; t++) {
+            UNROLLED_FOR (int c = 0; c < kChannels; c++) set(t, c, value(t, c));
         }
     }
 };
@@ -60,14 +60,15 @@ struct TimeMajorTile {
 
     INLINE void load(Place<const T> from, Steps steps) {
         if (is_vectorized(from, steps)) {
-            UNROLL for (int c = 0; c < kChannels; c++) rows[c] = Row::load(from.origin + c * from.channel_stride);
+            UNROLLED_FOR (int c = 0; c < kChannels; c++)
+                rows[c] = Row::load(from.origin + c * from.channel_stride);
         } else if (!steps.empty()) {
             for_each_element(from, steps, [&](int t, int c, const T* at) { rows[c].set_raw(t, *at); });
         }
     }
     INLINE void store(Place<T> to, Steps steps) const {
         if (is_vectorized(to, steps)) {
-            UNROLL for (int c = 0; c < kChannels; c++) rows[c].store(to.origin + c * to.channel_stride);
+            UNROLLED_FOR (int c = 0; c < kChannels; c++) rows[c].store(to.origin + c * to.channel_stride);
         } else if (!steps.empty()) {
             for_each_element(to, steps, [&](int t, int c, T* at) { *at = rows[c].raw(t); });
         }
@@ -78,20 +79,19 @@ struct TimeMajorTile {
   private:
     template <class U>
     static INLINE bool is_vectorized(Place<U> at, Steps steps) {
-        const u64 offsets = reinterpret_cast<u64>(at.origin) | (kChannels > 1 ? at.channel_stride * sizeof(T) : 0);
+        const u64 offsets =
+            reinterpret_cast<u64>(at.origin) | (kChannels > 1 ? at.channel_stride * sizeof(T) : 0);
         return steps.whole() && at.step_stride == 1 && offsets % 16 == 0;
     }
     template <class U, class Visit>
     static INLINE void for_each_element(Place<U> at, Steps steps, Visit visit) {
-        UNROLL for (int c = 0; c < kChannels; c++, at.origin += at.channel_stride) {
+        UNROLLED_FOR (int c = 0; c < kChannels; c++, at.origin += at.channel_stride) {
             at.for_each_step(steps, [&](int t, U* element) { visit(t, c, element); });
         }
     }
 };
 
 template <class T, int kChannels, bool kTimeMajor>
-struct Tile : TokenMajorTile<T, kChannels> {};
-template <class T, int kChannels>
-struct Tile<T, kChannels, true> : TimeMajorTile<T, kChannels> {};
+using Tile = Either<kTimeMajor, TimeMajorTile<T, kChannels>, TokenMajorTile<T, kChannels>>;
 
 }  // namespace cuspear::swr

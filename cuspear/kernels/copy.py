@@ -12,6 +12,7 @@ from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 THREADS = 256
 AXES = 5  # Of one launch, after merging neighbours; further ones are walked by the plan.
 MAX_EXTENT = 1 << 30
+TILE_SIDE = 64  # Of a transposition.
 
 
 def plan_copy(plan: Plan, target: Tensor, source: Tensor) -> None:
@@ -30,6 +31,10 @@ def plan_copy(plan: Plan, target: Tensor, source: Tensor) -> None:
             plan_copy(plan, target[part], source[part])
         return
 
+    if _is_transposition(target, source):
+        _plan_transpose(plan, target, source)
+        return
+
     width = math.gcd(target.shape[-1], target.vector_width(), source.vector_width())
     padding = (None,) * (AXES - target.ndim)
     target, source = target[padding], source[padding]
@@ -43,15 +48,40 @@ def plan_copy(plan: Plan, target: Tensor, source: Tensor) -> None:
     )
 
 
+def _is_transposition(target: Tensor, source: Tensor) -> bool:
+    is_large = target.ndim in (2, 3) and min(target.shape[-2:]) >= TILE_SIDE // 4
+    return is_large and target.strides[-1] == source.strides[-2] == 1
+
+
+def _plan_transpose(plan: Plan, target: Tensor, source: Tensor) -> None:
+    if target.ndim == 2:
+        target, source = target[None], source[None]
+    batch, rows, columns = target.shape
+    types = {"To": target.dtype, "From": source.dtype}
+    plan.launch(
+        Kernel(
+            "array/transpose.cuh",
+            "array::transpose",
+            **types,
+            kSide=TILE_SIDE,
+            kThreadRows=THREADS // TILE_SIDE,
+        ),
+        grid=batch * ceil_div(rows, TILE_SIDE) * ceil_div(columns, TILE_SIDE),
+        block=(TILE_SIDE, THREADS // TILE_SIDE),
+        target=target,
+        source=source,
+        rows=rows,
+        columns=columns,
+    )
+
+
 def _merge_axes(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
     """Order the axes as the target lies in memory, and merge those that both tensors allow."""
     order = sorted(range(target.ndim), key=lambda axis: -abs(target.strides[axis]))
     target, source = target.transpose(*order)[None], source.transpose(*order)[None]
     for axis in reversed(range(target.ndim - 1)):
-        shape = target.shape
-        merged = (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
-        if target.can_reshape(*merged) and source.can_reshape(*merged):
-            target, source = target.reshape(*merged), source.reshape(*merged)
+        if (merged_target := target.merged(axis)) and (merged_source := source.merged(axis)):
+            target, source = merged_target, merged_source
     return target, source
 
 

@@ -4,14 +4,21 @@ import itertools
 from typing import NamedTuple
 
 from cuspear.kernels.copy import empty_aligned
+from cuspear.kernels.divisor import divisor
 from cuspear.kernels.linear import plan_linear
-from cuspear.kernels.scan import Patch, Sequences, in_parts, streaming
+from cuspear.kernels.scan import STEPS, Patch, Sequences, in_parts, streaming
+from cuspear.kernels.tiles import WARPGROUP, panel_map
 from cuspear.runtime.kernel import Kernel
-from cuspear.runtime.plan import Plan
+from cuspear.runtime.plan import Plan, ceil_div
+from cuspear.runtime.target import HOPPER
 from cuspear.runtime.tensor import Tensor
+from cuspear.runtime.tensor_map import can_map
 
 MIX = Patch(channels=4, columns=16, rows=9, resident=2)
 MIX_BACKWARD = Patch(channels=2, columns=16, rows=10, resident=1, backward=True)
+
+# The fused kernel's tile: 8 slots of tokens by 64 channels, in clusters of 2.
+FUSED_SLOTS, FUSED_CHANNELS, FUSED_CLUSTER = 8, 64, 2
 
 
 class Widths(NamedTuple):
@@ -80,7 +87,12 @@ def plan_mix_backward(
     patch = plan.target.pinned.get("mix", MIX_BACKWARD).fitted(dz, dv, db, dc, *(inputs[x] for x in "vbc"))
     cover = patch.cover(Sequences.of(plan, dz, cu_seqlens, None), groups, dim)
     with in_parts(plan, da[..., 0], patch.parts(dim)) as parts:
-        options = {"T": dz.dtype, "GateGradient": parts.dtype, "kGrouped": heads > groups, **patch.options(dim)}
+        options = {
+            "T": dz.dtype,
+            "GateGradient": parts.dtype,
+            "kGrouped": heads > groups,
+            **patch.options(dim),
+        }
         plan.launch(
             Kernel("swr/mix_backward.cuh", "swr::mix_backward", **options),
             projected=inputs,
@@ -108,13 +120,53 @@ def plan_project_and_mix(
     widths: Widths,
     passes: int,
 ) -> None:
-    projected = empty_aligned(plan, (*x.shape[:2], widths.total), x.dtype)
-    plan_linear(
-        plan, projected, x=x, weight=weight, bias=bias, residual=None, activation=None, gated=False, out_dtype=None
+    if z.size == 0:
+        return
+    sequences = Sequences.of(plan, z, cu_seqlens, position)
+    if not _can_fuse(plan, x, weight, widths, sequences):
+        projected = empty_aligned(plan, (*x.shape[:2], widths.total), x.dtype)
+        plan_linear(plan, projected, x=x, weight=weight, bias=bias)
+        state_and_packing = {"sums": sums, "position": position, "cu_seqlens": cu_seqlens}
+        plan_mix(plan, z, projected=projected, **state_and_packing, widths=widths, passes=passes)
+        return
+
+    heads, groups, dim = widths
+    # If every tile starts with a sequence, none needs to repeat the block before it.
+    has_halo = cu_seqlens is not None or FUSED_SLOTS % sequences.fields["slots"] != 0
+    across = ceil_div(heads * dim, FUSED_CHANNELS)
+    jobs = across * ceil_div(sequences.slot_count, FUSED_CLUSTER * (FUSED_SLOTS - has_halo))
+    options = {"T": x.dtype, "Bias": bias.dtype, "kHeadDim": dim, "kSharedBytes": plan.target.shared_bytes}
+    with streaming(plan, sums, position, sequences) as state:
+        plan.launch(
+            Kernel("swr/project_and_mix.cuh", "swr::project_and_mix", **options),
+            grid=FUSED_CLUSTER * min(jobs, max(plan.target.sm_count // FUSED_CLUSTER, 1)),
+            block=4 * WARPGROUP,
+            shared_bytes=plan.target.shared_bytes,
+            x=panel_map(x[None], STEPS, 64),
+            weight=panel_map(weight[None, None], FUSED_CHANNELS // FUSED_CLUSTER, 64),
+            gate_weight=panel_map(weight[None, None], 8, 64),
+            bias=bias,
+            z=_by_head(z, dim),
+            state=state,
+            sequences=sequences.fields,
+            first_row={name: columns.start for name, columns in widths.columns.items()},
+            across=divisor(across),
+            heads_per_group=divisor(heads // groups),
+            heads=heads,
+            steps=ceil_div(x.shape[2], 64),
+            jobs=jobs,
+            has_halo=has_halo,
+            passes=passes,
+        )
+
+
+def _can_fuse(plan: Plan, x: Tensor, weight: Tensor, widths: Widths, sequences: Sequences) -> bool:
+    """The fused kernel projects every slot whole, so it loses where most are nearly empty, as in decoding."""
+    slots_are_full = 3 * x.shape[0] * x.shape[1] >= 2 * STEPS * sequences.slot_count
+    has_its_types = (
+        plan.target.backend == HOPPER and x.dtype.itemsize == 2 and widths.head_dim in (8, 16, 32, 64)
     )
-    plan_mix(
-        plan, z, projected=projected, sums=sums, position=position, cu_seqlens=cu_seqlens, widths=widths, passes=passes
-    )
+    return has_its_types and slots_are_full and can_map(x) and can_map(weight)
 
 
 def _slices(projected: Tensor, widths: Widths) -> dict[str, Tensor]:

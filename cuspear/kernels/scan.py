@@ -93,7 +93,13 @@ class Patch:
         columns_per_head = round_up(dim // self.channels, self.lanes(dim))
         across = ceil_div(heads * columns_per_head, self.columns)
         down = ceil_div(sequences.slot_count, self.rows - (2 if self.backward else 1))
-        patches = {"heads": heads, "dim": dim, "columns_per_head": columns_per_head, "across": across, "down": down}
+        patches = {
+            "heads": heads,
+            "dim": dim,
+            "columns_per_head": columns_per_head,
+            "across": across,
+            "down": down,
+        }
         block = (self.columns, self.rows)
         return {"grid": across * down, "block": block, "sequences": sequences.fields, "patches": patches}
 

@@ -29,7 +29,9 @@ def blaming(caller: str) -> Iterator[None]:
         raise
 
 
-def array(name: str, value: Array, shape: Sequence[int | str] | None, dtypes: Collection[DType] = FLOATS) -> None:
+def array(
+    name: str, value: Array, shape: Sequence[int | str] | None, dtypes: Collection[DType] = FLOATS
+) -> None:
     """Check the type and, unless it is None, the shape. A string in `shape` names an axis of any length."""
     if value is None:
         raise TypeError(f"{name} must be an array, got None")
@@ -38,7 +40,9 @@ def array(name: str, value: Array, shape: Sequence[int | str] | None, dtypes: Co
     if shape is not None:
         pairs = zip(shape, value.shape, strict=False)
         if len(shape) != value.ndim or any(want != n for want, n in pairs if not isinstance(want, str)):
-            raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(value.shape)}")
+            raise ValueError(
+                f"{name} must have shape [{', '.join(map(str, shape))}], got {list(value.shape)}"
+            )
 
 
 def beside(data: Array) -> list[DType]:
@@ -88,7 +92,9 @@ def sequence_count(cu_seqlens: Array, batch: int, tokens: int) -> int:
         decreases = (cu_seqlens[1:] < cu_seqlens[:-1]).any()
         if cu_seqlens[0] != 0 or decreases or cu_seqlens[-1] > tokens:
             got = np.array2string(cu_seqlens, threshold=16, separator=", ")
-            raise ValueError(f"cu_seqlens must start with 0, never fall and end by {tokens} tokens, got {got}")
+            raise ValueError(
+                f"cu_seqlens must start with 0, never fall and end by {tokens} tokens, got {got}"
+            )
     return cu_seqlens.size - 1
 
 
@@ -105,7 +111,9 @@ def writable(name: str, value: Array) -> None:
 
 def usable_by_kernels(caller: str, name: str, value: Array, takes_float64: bool) -> None:
     if value.dtype == F64 and not takes_float64:
-        raise TypeError(f"{caller}: {name} is float64, which only the CPU takes; the GPU needs float32 or less")
+        raise TypeError(
+            f"{caller}: {name} is float64, which only the CPU takes; the GPU needs float32 or less"
+        )
     if value.size and math.gcd(memory.address_of(value), *value.strides) % value.itemsize:
         raise ValueError(f"{caller}: the elements of {name} must be aligned to their {value.itemsize} bytes")
 

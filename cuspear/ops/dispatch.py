@@ -67,14 +67,19 @@ class Op:
     takes_float64: bool = False  # On the GPU; every reference does.
 
     def __call__(self, arrays: Arrays, out: Array = None, **options: Any) -> Any:
-        """The result, or a tuple if there are several. Only an op with one result takes `out`."""
+        """The result, or a tuple if there are several. `out` takes the place of the first."""
         cupy_array = getattr(sys.modules.get("cupy"), "ndarray", None)
         for array in (*arrays.values(), out):
             if array is not None and type(array) is not cupy_array:
-                return self._adopt_and_run(arrays, out, options)
-        return self._run_on_gpu(arrays, out, options)
+                results = self._adopt_and_run(arrays, out, options)
+                break
+        else:
+            results = self._run_on_gpu(arrays, out, options)
+        if out is not None:
+            results[0] = out  # The caller's own object, if it had to be adopted.
+        return results[0] if len(results) == 1 else tuple(results)
 
-    def _run_on_gpu(self, arrays: Arrays, out: Array, options: dict[str, Any]) -> Any:
+    def _run_on_gpu(self, arrays: Arrays, out: Array, options: dict[str, Any]) -> list[Array]:
         facts: list[Any] = [self, settings_key(), *options.values()]
         addresses = []
         for array in (*arrays.values(), out):
@@ -92,16 +97,15 @@ class Op:
             prepared = self._prepare(arrays, out, options)
             _remember(key, prepared)
 
-        if out is None:
-            results = prepared.executable.run(addresses)
-            return results[0] if len(results) == 1 else tuple(results)
         for slot, low, high in prepared.hazards:
             if low < addresses[-1] - addresses[slot] < high:
-                return COPY({"x": self._run_on_gpu(arrays, None, options)}, out, dtype=out.dtype)
-        prepared.executable.run(addresses)
-        return out
+                results = self._run_on_gpu(arrays, None, options)
+                results[0] = copy(results[0], out=out)
+                return results
+        results = prepared.executable.run(addresses)
+        return results if out is None else [out, *results]
 
-    def _adopt_and_run(self, given: Arrays, given_out: Array, options: dict[str, Any]) -> Any:
+    def _adopt_and_run(self, given: Arrays, given_out: Array, options: dict[str, Any]) -> list[Array]:
         arrays = {name: self._adopt(name, value) for name, value in given.items()}
         out = self._adopt("out", given_out)
         device = self._device(arrays, out)
@@ -114,9 +118,11 @@ class Op:
             arrays[name] = graphs.upload_indices(arrays[name].astype(np.int32), device, name)
         return self._run_on_gpu(arrays, out, options)
 
-    def _run_on_cpu(self, arrays: Arrays, out: Array, options: dict[str, Any]) -> Any:
+    def _run_on_cpu(self, arrays: Arrays, out: Array, options: dict[str, Any]) -> list[Array]:
         expected = self._validate(arrays, out, options)
-        results = [result and np.empty(*result) for result in expected] if out is None else [out]
+        results = [result and np.empty(*result) for result in expected]
+        if out is not None:
+            results[0] = out
         if _dry_run.active:
             target, plans = _dry_run.active
             plans.append(self._plan(target, arrays, out, options, expected)[0])
@@ -126,7 +132,7 @@ class Op:
                 for result, value in zip(results, values if len(results) > 1 else [values], strict=True):
                     if result is not None:
                         result[...] = value
-        return results[0] if len(results) == 1 else tuple(results)
+        return results
 
     def _prepare(self, arrays: Arrays, out: Array, options: dict[str, Any]) -> _Prepared:
         device = self._device(arrays, out)
@@ -138,17 +144,23 @@ class Op:
         assert written is not None
         start, end = written.span
         hazards = [(x.slot, x.span[0] - end, x.span[1] - start) for x in inputs if x is not None]
-        return _Prepared(Executable(plan, [], gpu_index(device)), hazards)
+        return _Prepared(Executable(plan, results[1:], gpu_index(device)), hazards)
 
     def _plan(
-        self, target: Target, arrays: Arrays, out: Array, options: dict[str, Any], expected: list[Result | None]
+        self,
+        target: Target,
+        arrays: Arrays,
+        out: Array,
+        options: dict[str, Any],
+        expected: list[Result | None],
     ) -> tuple[Plan, list[Tensor | None]]:
         for name, array in {**arrays, "out": out}.items():
             if array is not None:
                 checks.usable_by_kernels(self.name, name, array, self.takes_float64)
         *inputs, written = _describe(*arrays.values(), out)
         plan = Plan(target, input_count=len(inputs) + 1)
-        results = [result and plan.empty(*result) for result in expected] if out is None else [written]
+        given = [written] if written else []
+        results = [*given, *(result and plan.empty(*result) for result in expected[len(given) :])]
         self.plan(plan, *results, **dict(zip(arrays, inputs, strict=True)), **options)
         return plan, results
 
@@ -158,12 +170,11 @@ class Op:
             for name in self.updates:
                 if arrays[name] is not None:
                     checks.writable(name, arrays[name])
-            if not isinstance(expected, Result):
-                return list(expected)
-            if out is not None:
-                checks.array("out", out, expected.shape, [expected.dtype])
+            results: list[Result | None] = [expected] if isinstance(expected, Result) else list(expected)
+            if out is not None and results[0]:
+                checks.array("out", out, results[0].shape, [results[0].dtype])
                 checks.writable("out", out)
-            return [expected]
+            return results
 
     def _adopt(self, name: str, value: Any) -> Array:
         if value is None:

@@ -78,7 +78,7 @@ class Arguments:
                 self.pointers.append((offset, value))
         elif isinstance(value, float):
             kind, packed = "float", struct.pack("f", value)
-        elif abs(value) <= MAX_INT:
+        elif -MAX_INT - 1 <= value <= MAX_INT:
             kind, packed = "int", struct.pack("i", value)
         else:
             raise ValueError(f"the input is too large: {name} is {value}, and kernels take up to {MAX_INT}")

@@ -1,10 +1,10 @@
 """One instantiation of a kernel template, and the source text that NVRTC compiles for it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from cuspear.dtypes import DType
 from cuspear.runtime.arguments import Field, cuda_type
 
 
@@ -19,7 +19,7 @@ class Kernel:
     name: str  # Inside namespace cuspear.
     options: tuple[tuple[str, str | int], ...]
 
-    def __init__(self, header: str, name: str, **options: DType | str | int) -> None:
+    def __init__(self, header: str, name: str, **options: Any) -> None:
         named = tuple((key, cuda_type(v) if isinstance(v, np.dtype) else v) for key, v in options.items())
         vars(self).update(header=header, name=name, options=named)
 

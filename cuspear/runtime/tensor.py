@@ -54,7 +54,9 @@ class Tensor:
         """The range of bytes that holds every element, relative to the slot's address."""
         if self.size == 0:
             return 0, 0
-        reach = [(n - 1) * step * self.dtype.itemsize for n, step in zip(self.shape, self.strides, strict=True)]
+        reach = [
+            (n - 1) * step * self.dtype.itemsize for n, step in zip(self.shape, self.strides, strict=True)
+        ]
         low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0)
         return self.offset + low, self.offset + high + self.dtype.itemsize
 
@@ -93,6 +95,11 @@ class Tensor:
         except ValueError:
             return False
         return True
+
+    def merged(self, axis: int) -> "Tensor | None":
+        """The view in which `axis` and the next are one axis, if the strides allow it."""
+        shape = (*self.shape[:axis], self.shape[axis] * self.shape[axis + 1], *self.shape[axis + 2 :])
+        return self.reshape(*shape) if self.can_reshape(*shape) else None
 
     def _view(self, make_view: Callable[[Array], Array]) -> "Tensor":
         # NumPy does the stride arithmetic, on an array that has no memory behind it and is never read.

@@ -22,7 +22,7 @@ def can_map(tensor: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A kernel argument that moves boxes of `tensor`. Loads past an edge give zeros; stores there are dropped.
+    """A kernel argument that moves boxes of `tensor`. Past an edge, loads give zeros; stores clip.
 
     A store clips the last axis only at the next 16 bytes.
     """

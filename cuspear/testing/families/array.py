@@ -20,6 +20,7 @@ FAMILY = Family(
     [
         _copy("contiguous", (33, 64), BF16, F32, lambda x: x),
         _copy("transposed", (5, 33, 17), F32, BF16, lambda x: x.transpose(2, 0, 1)),
+        _copy("matrices transposed", (2, 130, 70), F16, F16, lambda x: x.transpose(0, 2, 1)),
         _copy("reversed and misaligned", (9, 130), F16, F16, lambda x: x[::-1, 1::2]),
         _copy("seven axes", (2, 3, 2, 3, 2, 3, 2), I32, F32, lambda x: x.transpose()),
     ],

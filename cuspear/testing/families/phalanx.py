@@ -68,7 +68,9 @@ def _case(
         "packed": bool(packing),
         "with state": stateful,
     }
-    name = ", ".join([f"phalanx {kind} {dtype} {batch}x{tokens}x{dim}", *itertools.compress(traits, traits.values())])
+    name = ", ".join(
+        [f"phalanx {kind} {dtype} {batch}x{tokens}x{dim}", *itertools.compress(traits, traits.values())]
+    )
     # The projection is rounded too, and z is a product of three of its slices.
     return Case(name, inputs, run, tolerance=4 * ROUNDED_ONCE[dtype] if projects else None)
 

@@ -1,0 +1,29 @@
+// Copies from global to shared memory that a thread starts and later waits for (cp.async).
+#pragma once
+#include "common/types.cuh"
+
+namespace cuspear::ptx {
+
+// Reads the first `valid_bytes` at `source`, and fills the rest of the kBytes with zeros.
+template <int kBytes>
+INLINE void copy_async(u32 target, const void* source, int valid_bytes) {
+    if constexpr (kBytes == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                     "r"(valid_bytes)
+                     : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(kBytes),
+                     "r"(valid_bytes)
+                     : "memory");
+    }
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's newest kPending committed groups.
+template <int kPending>
+INLINE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace cuspear::ptx

@@ -1,0 +1,63 @@
+// Barriers: in shared memory, named, and across a cluster. The first and the last kind need sm_90.
+#pragma once
+#include "ptx/address.cuh"
+
+namespace cuspear::ptx {
+
+// Lives in shared memory. A phase ends when its arrivals have come and the bytes it expects have landed.
+struct Barrier {
+    u64 state;
+
+    INLINE void init(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                     : "memory");
+    }
+    INLINE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+    INLINE void arrive_expecting(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(bytes)
+                     : "memory");
+    }
+    // Arrives at this barrier's twin in block `rank` of the cluster.
+    INLINE void arrive_in(int rank) {
+        asm volatile(
+            "{ .reg .u32 twin;\n"
+            "mapa.shared::cluster.u32 twin, %0, %1;\n"
+            "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
+            "r"(rank)
+            : "memory");
+    }
+    // Waits for the phase of this parity to end. On a new barrier, parity 1 passes at once.
+    INLINE void wait(u32 parity) {
+        asm volatile(
+            "{ .reg .pred done;\n"
+            "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+            "@!done bra AGAIN; }" ::"r"(shared_address(this)),
+            "r"(parity)
+            : "memory");
+    }
+};
+
+// After Barrier::init, before the sync that lets other threads and TMA use the barriers.
+INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Named barriers, with ids 1 to 15. `threads` counts those that sync and those that only arrive.
+INLINE void named_sync(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+INLINE void named_arrive(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Syncs every thread of a cluster of kBlocks. It orders barrier set-up and exits, not data.
+template <int kBlocks>
+INLINE void cluster_sync() {
+    __syncthreads();
+    if constexpr (kBlocks > 1) {
+        asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+    }
+}
+
+}  // namespace cuspear::ptx

@@ -1,0 +1,226 @@
+// z = mix(x weight' + bias) in one kernel, so that the projection never goes to memory. Needs sm_90a.
+//
+// A tile is 8 slots of tokens by the v, b, c and a of 64 channels, which separate TMA boxes gather from the
+// packed weight. Unless tiles start with sequences, a tile's first slot is a halo, as in patch.cuh.
+// Warpgroup 0 loads; 1 and 2 multiply, and leave the rounded projection in shared memory; 3 mixes it while
+// they go on to the next tile. The two blocks of a cluster take different tokens and share the weight's
+// loads.
+//
+// Options: T, Bias, kHeadDim, kSharedBytes.
+#pragma once
+#include "common/divisor.cuh"
+#include "common/strip_store.cuh"
+#include "gemm/hopper_mainloop.cuh"
+#include "swr/mix.cuh"
+
+namespace cuspear::swr {
+
+template <class C>
+struct ProjectAndMixArgs {
+    TensorMap x, weight, gate_weight;  // The last two differ only in their boxes.
+    View<const typename C::Bias, 1> bias;
+    View<typename C::T, 4> z;
+    State state;
+    Sequences sequences;
+    struct {
+        int v, b, c, a;
+    } first_row;  // In the weight.
+    Divisor across, heads_per_group;
+    int heads, steps, jobs, has_halo, passes;
+};
+
+template <class C>
+struct ProjectAndMix {
+    using T = typename C::T;
+    static constexpr int kSlots = 8, kWidth = 64, kGates = 8, kHeads = kWidth / C::kHeadDim, kCluster = 2;
+    static_assert(kHeads <= kGates);
+
+    struct Product {
+        using T = typename C::T;
+        static constexpr int kTileM = kSlots * kSteps, kTileN = 3 * kWidth + kGates;
+        static constexpr bool kTransposedA = false, kTransposedB = false;
+    };
+    struct Mixing {
+        static constexpr int kChannels = 4, kRows = kSlots, kColumns = kWidth / kChannels;
+    };
+    using Stage = gemm::Stage<Product>;
+    using Ring = cuspear::Ring<4, kCluster>;
+
+    struct Shared {
+        Stage stages[4];
+        T projected[Product::kTileM][Product::kTileN];  // Rows of 25 x 16 bytes spread over the banks.
+        Exchange<Mixing> local_sums;
+        Ring ring;
+    };
+
+    // Named barriers. The first two join the multipliers and the mixers; the third, the mixers alone.
+    static constexpr int kProjectedFull = 1, kProjectedFree = 2, kSumsPublished = 3;
+    static constexpr int kHandoverThreads = 3 * ptx::kWarpgroupSize;
+
+    struct Job {
+        int first_slot, first_head, first_group;
+    };
+
+    const ProjectAndMixArgs<C>& args;
+    Shared& shared;
+
+    static INLINE int rank() { return blockIdx.x % kCluster; }
+
+    // Calls visit(job, is_first, is_last). Blocks that run together read the same tokens.
+    template <class Visit>
+    INLINE void for_each_job(Visit visit) const {
+        const int first = blockIdx.x / kCluster, stride = gridDim.x / kCluster;
+        for (int index = first; index < args.jobs; index += stride) {
+            int down = index;
+            const int head = args.across.split_off(down) * kHeads;
+            const int slot = (down * kCluster + rank()) * (kSlots - args.has_halo) - args.has_halo;
+            visit(Job{slot, head, args.heads_per_group.quotient(head)}, index == first,
+                  index + stride >= args.jobs);
+        }
+    }
+
+    // The row of the weight where part 0 to 3 of the tile (v, b, c, a) starts.
+    INLINE int weight_row(const Job& job, int part) const {
+        const int shared_offset = job.first_group * C::kHeadDim;
+        return part == 0   ? args.first_row.v + job.first_head * C::kHeadDim
+               : part == 1 ? args.first_row.b + shared_offset
+               : part == 2 ? args.first_row.c + shared_offset
+                           : args.first_row.a + job.first_head;
+    }
+
+    INLINE void load_weights() const {
+        typename Ring::Cursor at;
+        for_each_job([&](const Job& job, bool, bool) {
+#pragma unroll 1
+            for (int step = 0; step < args.steps; step++, at.next()) {
+                ptx::Barrier& landed = shared.ring.acquire(at, sizeof(Stage));
+                const auto& tile = shared.stages[at.stage].b;
+                const int k = step * Stage::kK, share = rank() * (kWidth / kCluster);
+                UNROLLED_FOR (int part = 0; part < 3; part++) {
+                    const ptx::Corner corner = {0, 0, weight_row(job, part) + share, k};
+                    ptx::tma_load<kCluster>(tile.box(0, part * kWidth + share), args.weight, corner, landed);
+                }
+                ptx::tma_load(tile.box(0, 3 * kWidth), args.gate_weight, {0, 0, weight_row(job, 3), k},
+                              landed);
+            }
+        });
+    }
+
+    // By a whole warp: a lane finds and loads each slot. `load_weights` announces these bytes too.
+    INLINE void load_tokens() const {
+        typename Ring::Cursor at;
+        const int lane = ptx::lane();
+        for_each_job([&](const Job& job, bool, bool) {
+            const Block block = args.sequences.block_at(job.first_slot + lane % kSlots);
+#pragma unroll 1
+            for (int step = 0; step < args.steps; step++, at.next()) {
+                shared.ring.wait_until_empty(at);
+                if (lane < kSlots) {
+                    ptx::tma_load(shared.stages[at.stage].a.box(0, lane * kSteps), args.x,
+                                  {0, block.batch, block.token, step * Stage::kK},
+                                  shared.ring.full[at.stage]);
+                }
+                __syncwarp();
+            }
+        });
+    }
+
+    // `warp` is 0 to 7, and multiplies the slot of that number.
+    INLINE void multiply(int warp) const {
+        typename Ring::Cursor at;
+        const int lane = ptx::lane(), last_row = args.first_row.a + args.heads - 1;
+        for_each_job([&](const Job& job, bool is_first, bool) {
+            struct {
+                float d[Product::kTileN / 2];
+            } strip[1];
+            float (&d)[Product::kTileN / 2] = strip[0].d;
+            UNROLLED_FOR (int i = 0; i < Product::kTileN / 2; i++) {
+                const int column = i / 4 * 8 + i % 2;
+                const int row = weight_row(job, column / kWidth) + column % kWidth + lane % 4 * 2;
+                d[i] = i % 4 < 2 ? convert<float>(*args.bias.at(min(row, last_row))) : d[i - 2];
+            }
+            gemm::multiply_stages(strip, true, shared.stages, shared.ring, at, warp / 4 * 64, args.steps,
+                                  [] {});
+
+            if (!is_first) ptx::named_sync(kProjectedFree, kHandoverThreads);
+            T(*rows)[Product::kTileN] = shared.projected + warp * kSteps;
+            UNROLLED_FOR (int column = 0; column < 3 * kWidth; column += 16) {
+                u32 words[4];
+                round_fragment<T>(words, d + column / 2);
+                ptx::store_matrices(ptx::shared_address(&rows[lane % 16][column + lane / 16 * 8]), words);
+            }
+            UNROLLED_FOR (int half = 0; half < 2; half++) {
+                store_run<2>(&rows[lane / 4 + 8 * half][3 * kWidth + lane % 4 * 2],
+                             d + 3 * kWidth / 2 + 2 * half);
+            }
+            ptx::named_arrive(kProjectedFull, kHandoverThreads);
+        });
+    }
+
+    INLINE void mix() const {
+        constexpr int kChannels = Mixing::kChannels;
+        const int row = threadIdx.x % ptx::kWarpgroupSize / Mixing::kColumns,
+                  column = threadIdx.x % Mixing::kColumns;
+        const int head_in_tile = column * kChannels / C::kHeadDim, channel = column * kChannels % C::kHeadDim;
+        for_each_job([&](const Job& job, bool, bool is_last) {
+            const int head = job.first_head + head_in_tile;
+            const int shared_column =
+                (args.heads_per_group.quotient(head) - job.first_group) * C::kHeadDim + channel;
+            Block block = args.sequences.block_at(job.first_slot + row);
+            block.read = block.read.only_if(head < args.heads);
+            block.written = block.written.only_if(head < args.heads && row >= args.has_halo);
+
+            Mixer<T, kChannels> mixer;
+            ptx::named_sync(kProjectedFull, kHandoverThreads);
+            UNROLLED_FOR (int t = 0; t < kSteps; t++) {
+                if (!block.read.contains(t)) continue;
+                const T* projected = shared.projected[row * kSteps + t];
+                mixer.v.rows[t] = Pack<T, kChannels>::load(projected + column * kChannels);
+                mixer.b.rows[t] = Pack<T, kChannels>::load(projected + kWidth + shared_column);
+                mixer.c.rows[t] = Pack<T, kChannels>::load(projected + 2 * kWidth + shared_column);
+                mixer.a.rows[t] = Pack<T, 1>::load(projected + 3 * kWidth + head_in_tile);
+            }
+            if (!is_last) ptx::named_arrive(kProjectedFree, kHandoverThreads);
+
+            // The next tile's kProjectedFull keeps these sums safe until every mixer has read them.
+            mixer.run(args.z, args.state, block, head, channel, args.passes, [&](const auto& w) {
+                shared.local_sums.publish(w, row, column);
+                ptx::named_sync(kSumsPublished, ptx::kWarpgroupSize);
+                return shared.local_sums.of_row(row - 1, column);
+            });
+            __syncwarp();
+        });
+    }
+};
+
+template <class C>
+__global__ void __launch_bounds__(4 * ptx::kWarpgroupSize, 1)
+    __cluster_dims__(ProjectAndMix<C>::kCluster, 1, 1)
+        project_and_mix(const __grid_constant__ ProjectAndMixArgs<C> args) {
+    using Fused = ProjectAndMix<C>;
+    constexpr int kLoaderRegisters = 40, kMultiplierRegisters = 136, kMixerRegisters = 200;
+    static_assert(kLoaderRegisters + 2 * kMultiplierRegisters + kMixerRegisters <= 4 * 128);
+    const Fused fused = {args, dynamic_shared<typename Fused::Shared, C::kSharedBytes>()};
+    const int warp = ptx::warp();
+    if (threadIdx.x == 0) {
+        fused.shared.ring.init(8);
+        ptx::fence_barrier_init();
+    }
+    ptx::cluster_sync<Fused::kCluster>();
+    ptx::wait_for_previous_launch();
+
+    if (warp < 4) {
+        ptx::shrink_registers<kLoaderRegisters>();
+        if (warp == 0 && ptx::elect_one()) fused.load_weights();
+        if (warp == 1) fused.load_tokens();
+    } else if (warp < 12) {
+        ptx::grow_registers<kMultiplierRegisters>();
+        fused.multiply(warp - 4);
+    } else {
+        ptx::grow_registers<kMixerRegisters>();
+        fused.mix();
+    }
+    ptx::cluster_sync<Fused::kCluster>();
+}
+
+}  // namespace cuspear::swr
