@@ -10,8 +10,11 @@ from cuspear import nn, profiler
 from cuspear.arrays import asarray, asnumpy, randn, zeros
 from cuspear.capture import capture
 from cuspear.files import load, save
+from cuspear.ops.attention import flash_attention, naive_attention, tiled_attention
 from cuspear.ops.gemm import gemm, tensor_core_gemm, tensor_core_gemm_int8
 from cuspear.ops.linear import linear, linear_vjp
+from cuspear.ops.rope import rope
+from cuspear.ops.sam import sam_attention
 from cuspear.ops.swr import swr, swr_state, swr_vjp
 from cuspear.runtime.devices import device_info
 from cuspear.runtime.libraries import CudaUnavailableError, cuda_available
@@ -31,15 +34,19 @@ __all__ = [
     "capture",
     "cuda_available",
     "device_info",
+    "flash_attention",
     "float16",
     "float32",
     "gemm",
     "linear",
     "linear_vjp",
     "load",
+    "naive_attention",
     "nn",
     "profiler",
     "randn",
+    "rope",
+    "sam_attention",
     "save",
     "stream",
     "swr",
@@ -47,5 +54,6 @@ __all__ = [
     "swr_vjp",
     "tensor_core_gemm",
     "tensor_core_gemm_int8",
+    "tiled_attention",
     "zeros",
 ]

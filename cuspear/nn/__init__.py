@@ -1,8 +1,9 @@
 """Layers. Each is written once, on ops, and runs wherever its parameters are."""
 
+from cuspear.nn.attention import Attention
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
 from cuspear.nn.parameters import Packed, prefixed
 from cuspear.nn.phalanx import Phalanx
 
-__all__ = ["Layer", "Linear", "Packed", "Phalanx", "prefixed"]
+__all__ = ["Attention", "Layer", "Linear", "Packed", "Phalanx", "prefixed"]

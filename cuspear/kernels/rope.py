@@ -1,0 +1,68 @@
+"""The plan for rotary embedding, and what the KV cache's kernels share with it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cuspear.dtypes import F32, I32
+from cuspear.kernels.copy import index_argument
+from cuspear.runtime.kernel import Kernel
+from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
+from cuspear.runtime.tensor import Tensor
+
+MAX_DIM = 8192  # A token's sines and cosines wait in shared memory.
+THREADS = 128
+
+
+def plan_rope(
+    plan: Plan,
+    y: Tensor,
+    *,
+    x: Tensor,
+    theta: float,
+    positions: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> None:
+    """Without `positions`, each token is at its index in its sequence."""
+    if x.size == 0:
+        return
+    batch, tokens, heads, dim = x.shape
+    width = math.gcd(dim // 2, x.vector_width(), y.vector_width())
+    positions = positions.broadcast_to((batch, tokens)) if positions else Tensor.absent(2, I32)
+    plan.launch(
+        Kernel("rope/rope.cuh", "rope::rope", T=x.dtype, Position=positions.dtype, kWidth=width),
+        **cover(batch * tokens, heads * dim // (2 * width), dim, THREADS),
+        y=y,
+        x=x,
+        positions=positions,
+        tokens=token_fields(plan, x, cu_seqlens),
+        rotary=rotary_fields(theta, dim),
+        heads=heads,
+    )
+
+
+def cover(tokens: int, items: int, dim: int, threads: int) -> dict[str, Any]:
+    """A launch in which each row of a block's threads takes one token, of `items` pieces of work."""
+    across = min(next_power_of_two(items), threads)
+    down = threads // across
+    return {
+        "grid": ceil_div(tokens, down),
+        "block": (across, down),
+        "shared_bytes": down * dim * F32.itemsize,
+    }
+
+
+def token_fields(plan: Plan, data: Tensor, cu_seqlens: Tensor | None) -> dict[str, Any]:
+    """The struct Tokens of cuda_src/rope/tokens.cuh."""
+    batch, per_row = data.shape[:2]
+    sequences = batch if cu_seqlens is None else cu_seqlens.size - 1
+    offsets = index_argument(plan, cu_seqlens)
+    return {"cu_seqlens": offsets, "sequences": sequences, "batch": batch, "per_row": per_row}
+
+
+def rotary_fields(theta: float, dim: int) -> dict[str, Any]:
+    """The struct Rotary of cuda_src/rope/rotary.cuh."""
+    step = -2 * math.log2(theta) / dim
+    high = float(np.float32(step))
+    return {"pairs": dim // 2, "step_high": high, "step_low": step - high}
