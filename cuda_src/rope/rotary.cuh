@@ -1,0 +1,56 @@
+// Turning the pair of columns (i, i + D/2) by the angle position * theta^(-2i/D).
+//
+// A row of a block's threads works out its token's D/2 cosines and sines once, for all heads.
+#pragma once
+#include "common/pack.cuh"
+
+namespace cuspear::rope {
+
+struct Rotary {
+    int pairs;
+    float step_high, step_low;  // Their sum is log2(theta^(-2/D)), to 48 bits.
+
+    // The block must synchronise before it calls `turn`.
+    INLINE void prepare(i64 position) const {
+        constexpr double kTurnsPerRadian = 0.15915494309189535;
+        for (int i = threadIdx.x; i < pairs; i += blockDim.x) {
+            // Whole turns are dropped in double: as a float, the angle at position 131072 is off by 0.008.
+            const double turns = position * kTurnsPerRadian * exp2(i * (double(step_high) + step_low));
+            sincospif(float(2 * (turns - rint(turns))), cosines() + pairs + i, cosines() + i);
+        }
+    }
+
+    // `first` holds the columns from `column`, and `second` their partners.
+    template <class T, int N>
+    INLINE void turn(Pack<T, N>& first, Pack<T, N>& second, int column) const {
+        const auto cos = Pack<float, N>::load(cosines() + column);
+        const auto sin = Pack<float, N>::load(cosines() + pairs + column);
+        float x[N], y[N];
+        UNROLLED_FOR (int i = 0; i < N; i++) {
+            const float u = first[i], v = second[i];
+            x[i] = fmaf(u, cos[i], -v * sin[i]);
+            y[i] = fmaf(v, cos[i], u * sin[i]);
+        }
+        round_into(first, x);
+        round_into(second, y);
+    }
+
+  private:
+    // This token's; its sines follow.
+    INLINE float* cosines() const {
+        extern __shared__ __align__(16) float angles[];
+        return angles + threadIdx.y * 2 * pairs;
+    }
+
+    template <class T, int N>
+    static INLINE void round_into(Pack<T, N>& pack, const float (&values)[N]) {
+        if constexpr (kIsHalf<T> && N > 1) {
+            UNROLLED_FOR (int i = 0; i < N; i += 2)
+                pack.words[i / 2] = ptx::pack_pair<T>(values[i], values[i + 1]);
+        } else {
+            UNROLLED_FOR (int i = 0; i < N; i++) pack.set(i, values[i]);
+        }
+    }
+};
+
+}  // namespace cuspear::rope
