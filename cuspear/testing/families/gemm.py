@@ -151,6 +151,10 @@ def product_benchmark(
     return _benchmark(case, size, dtype, F32 if wide or dtype == I8 else dtype, layout)
 
 
+def linear_benchmark(size: Size, dtype: DType = BF16, activation: str | None = None) -> Benchmark:
+    return _benchmark(_linear_case(size, dtype, activation), size, dtype, dtype)
+
+
 CUBE = (4096, 4096, 4096)
 MLP = (4096, 3072, 768)
 MAIN_SIZES = (
@@ -171,6 +175,6 @@ FAMILY = Family(
         *(product_benchmark(CUBE, dtype) for dtype in (F16, I8, F32)),
         product_benchmark(CUBE, F32, tf32=True),
         product_benchmark((1568, 512, 131072), BF16, "tn", wide=True),
-        _benchmark(_linear_case(MLP, BF16, "gelu"), MLP, BF16, BF16),
+        linear_benchmark(MLP, BF16, "gelu"),
     ],
 )
