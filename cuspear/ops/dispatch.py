@@ -17,7 +17,7 @@ from cuspear.runtime import graphs, memory
 from cuspear.runtime.devices import CPU, device_info, gpu_index
 from cuspear.runtime.launcher import Executable
 from cuspear.runtime.plan import Plan
-from cuspear.runtime.target import Target, current_target, setting, settings_key
+from cuspear.runtime.target import Target, current_target, setting, settings_key, with_pinned_choices
 from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 
 MEMO_ENTRIES = 4096
@@ -125,7 +125,7 @@ class Op:
             results[0] = out
         if _dry_run.active:
             target, plans = _dry_run.active
-            plans.append(self._plan(target, arrays, out, options, expected)[0])
+            plans.append(self._plan(with_pinned_choices(target), arrays, out, options, expected)[0])
         else:
             with np.errstate(all="ignore"):  # Overflow gives inf and NaN silently, as on the GPU.
                 values = self.reference(**arrays, **options)

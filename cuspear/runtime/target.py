@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cuspear.runtime.devices import DeviceInfo
@@ -64,6 +64,11 @@ def planned_for(sm_count: int | None) -> contextlib.AbstractContextManager[None]
 def pinned(**choices: Any) -> contextlib.AbstractContextManager[None]:
     """Override choices that plans would make, to time the alternatives. The values must be hashable."""
     return setting(_settings, "pinned", tuple(choices.items()))
+
+
+def with_pinned_choices(target: Target) -> Target:
+    """`target` with the choices that this thread has pinned since it was made."""
+    return replace(target, pinned={**target.pinned, **dict(_settings.pinned)})
 
 
 def settings_key() -> tuple[Any, ...]:
