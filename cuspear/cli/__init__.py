@@ -5,12 +5,15 @@ from typing import Any
 import click
 
 from cuspear.cli.bench import bench
+from cuspear.cli.bench_gemm import gemm_command
 from cuspear.cli.cache import cache
 from cuspear.cli.compile import compile_command
 from cuspear.cli.info import info
 from cuspear.cli.selftest import selftest
 from cuspear.runtime.libraries import CudaUnavailableError
 from cuspear.version import __version__
+
+bench.own_commands["gemm"] = gemm_command
 
 
 class _Main(click.Group):

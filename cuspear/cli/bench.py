@@ -75,7 +75,8 @@ def run_and_report(
     output.show_problems((report.name, problem) for report in reports for problem in report.problems)
     output.show(f"{device_info(device).name}, {target.backend} back end.")
     records = [
-        {"family": name, **_record(report)} for name, report in zip(family_names, reports, strict=True)
+        {"family": name, **benchmark_record(report)}
+        for name, report in zip(family_names, reports, strict=True)
     ]
     passed = not any(report.problems for report in reports)
     output.finish(passed, json_path, device, {"backend": target.backend, "benchmarks": records})
@@ -91,7 +92,7 @@ def _timing_cells(report: BenchmarkReport) -> list[str]:
     return [f"{measured.ms * 1e3:.1f}", rate, share, f"{measured.host_ms * 1e3:.1f}"]
 
 
-def _record(report: BenchmarkReport) -> dict[str, Any]:
+def benchmark_record(report: BenchmarkReport) -> dict[str, Any]:
     record = {"name": report.name, **output.verdict_record(report.verdict)}
     if measured := report.measurement:
         record |= {

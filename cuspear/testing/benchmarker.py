@@ -67,6 +67,35 @@ def run_benchmarks(
     return reports
 
 
+def run_variants(variants: Sequence[Benchmark], *, device: str = "cuda") -> list[BenchmarkReport]:
+    """A report for each of several ways to do one piece of work. They take turns on the first one's inputs.
+
+    The calls must not update their inputs.
+    """
+    first, device = variants[0], device_info(device).device
+    reports = [BenchmarkReport(variant.case.name) for variant in variants]
+    calls = {}
+    with raw.using_device(device):
+        try:
+            inputs = first.case.inputs(TiledDraw(first.case.name, device))
+            sampled_inputs = None
+            for index, (variant, report) in enumerate(zip(variants, reports, strict=True)):
+                guarded, call = GuardedMemory(), variant.timed_call(inputs)
+                with guarded.allocating():
+                    input_views, output_views = variant.sample(inputs, call())
+                sampled_inputs = sampled_inputs or on_host(input_views)
+                report.verdict = _check(variant, sampled_inputs, on_host(output_views))
+                report.problems.extend(guarded.breaches())
+                calls[str(index)] = call
+            measured = compare(calls, flops=first.flops, nbytes=first.nbytes, device=device)
+            for report, measurement in zip(reports, measured.values(), strict=True):
+                report.measurement = measurement
+        except Exception as error:
+            for report in reports:
+                report.problems.append(explain(error))
+    return reports
+
+
 def _first_call(benchmark: Benchmark, report: BenchmarkReport, device: str) -> tuple[Call, Sample]:
     guarded = GuardedMemory()
     with guarded.allocating():
