@@ -3,6 +3,9 @@
 CuPy arrays run on the GPU and NumPy arrays on the CPU. Importing the package needs neither a GPU nor CuPy.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from ml_dtypes import bfloat16
 from numpy import float16, float32
 
@@ -19,6 +22,17 @@ from cuspear.runtime.streams import stream
 from cuspear.runtime.target import backend
 from cuspear.state import State
 from cuspear.version import __version__
+
+if TYPE_CHECKING:
+    from cuspear import testing
+else:
+
+    def __getattr__(name: str) -> object:
+        """`testing` loads on first use."""
+        if name == "testing":
+            return importlib.import_module("cuspear.testing")
+        raise AttributeError(f"module 'cuspear' has no attribute {name!r}")
+
 
 __all__ = [
     "CudaUnavailableError",
@@ -47,5 +61,6 @@ __all__ = [
     "swr_vjp",
     "tensor_core_gemm",
     "tensor_core_gemm_int8",
+    "testing",
     "zeros",
 ]

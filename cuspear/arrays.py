@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,6 +26,8 @@ def randn(
 
     They are drawn on the host in float32, so a seed gives the same values on every device.
     """
+    from concurrent.futures import ThreadPoolExecutor  # Here, to keep `import cuspear` quick.
+
     with checks.blaming("randn"):
         shape, dtype, generator = _shape(shape), float_type(dtype), random_generator(rng)
     device = resolve_device(device)

@@ -61,6 +61,16 @@ def test_torch_bfloat16_tensors_pass_both_ways(torch):
     assert_same(cs.swr(a[:, :20], u[:, :20]), fetch(y)[:, :20])
 
 
+def test_torch_bfloat16_tensors_on_the_cpu_are_shared_and_can_be_loaded(device):
+    torch = pytest.importorskip("torch")
+    weight = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3).T
+    shared = cs.asarray(weight, device="cpu")
+    assert (shared.dtype, address_of(shared)) == (BF16, weight.data_ptr())
+    layer = cs.nn.Linear(2, 3, bias=False, device=device)
+    layer.load_state_dict({"weight": weight})
+    assert cs.asnumpy(layer.weight).tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
 @pytest.mark.cuda
 def test_torch_state_is_updated_in_place(torch):
     sums, position = torch.zeros(1, 2, 1, DIM).cuda(), torch.zeros(1, dtype=torch.int32).cuda()

@@ -13,6 +13,12 @@ def test_importing_loads_no_heavy_library():
     loaded = set(run_python("import cuspear; print(*sys.modules)").split())
     assert "cuspear.profiler" in loaded
     assert loaded.isdisjoint({"cupy", "cuda.bindings", "torch", "rich", "click", "matplotlib"})
+    assert loaded.isdisjoint({"cuspear.testing", "cuspear.runtime.compiler", "concurrent.futures"})
+
+
+def test_the_testing_package_loads_on_first_use():
+    code = "import cuspear as cs; print(cs.testing.__name__, hasattr(cs, 'missing'))"
+    assert run_python(code) == "cuspear.testing False"
 
 
 def test_importing_takes_less_than_three_times_as_long_as_numpy_alone(tmp_path):

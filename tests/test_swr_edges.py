@@ -212,10 +212,22 @@ def test_out_may_overlap_u(device, shift):
     assert_close(y, window_sum(a, u), ROUNDED_ONCE[F32])
 
 
-def test_pullback_survives_out_overwriting_u(device):
-    a, u, dy = (put(device, x) for x in random_inputs((1, 40, 2, DIM)))
+def test_vjp_refuses_an_out_that_overlaps_what_the_pullback_reads(device):
+    a, u, _ = random_inputs((1, 40, 2, DIM))
+    buffer = put(device, u)
+    overlapping = {"u": (put(device, a), buffer), "a": (buffer[..., 0], put(device, u))}
+    for name, inputs in overlapping.items():
+        with pytest.raises(ValueError, match=f"^swr_vjp: out overlaps {name},"):
+            cs.swr_vjp(*inputs, out=buffer)
+    assert_same(buffer, u)
+
+
+def test_vjp_takes_an_out_that_only_interleaves_with_u(device):
+    a, u, dy = random_inputs((1, 40, 2, DIM))
+    a, dy, buffer = put(device, a), put(device, dy), put(device, np.concatenate([u, u], axis=2))
+    u, out = buffer[:, :, :2], buffer[:, :, 2:]
     expected = forward_and_backward(a, u, dy)
-    for result, wanted in zip(forward_and_backward(a, u, dy, out=u), expected, strict=True):
+    for result, wanted in zip(forward_and_backward(a, u, dy, out=out), expected, strict=True):
         assert_same(result, wanted)
 
 

@@ -25,11 +25,14 @@ struct Ring {
         }
     };
 
+    // By one whole warp, before a sync of the block or cluster.
     INLINE void init(int consumer_warps) {
-        UNROLLED_FOR (int stage = 0; stage < kStages; stage++) {
-            full[stage].init(1);
-            empty[stage].init(consumer_warps * kBlocks);
+        static_assert(kStages <= kWarpSize);
+        if (ptx::lane() < kStages) {
+            full[ptx::lane()].init(1);
+            empty[ptx::lane()].init(consumer_warps * kBlocks);
         }
+        ptx::fence_barrier_init();
     }
 
     INLINE void wait_until_empty(Cursor at) { empty[at.stage].wait(at.parity ^ 1); }

@@ -66,15 +66,25 @@ struct alignas(8 * kWidth) SharedTile {
     INLINE void copy_async(const T* source, i64 row_stride, int rows, int columns) {
         constexpr int kAcross = kWidth / 16, kDown = kThreads / kAcross;
         const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kChunk;
-        source += row * row_stride + column;
-        UNROLLED_FOR (int down = 0; down < kCount; down += kDown) {
-            if (kCount % kDown && row + down >= kCount) break;
-            UNROLLED_FOR (int across = 0; across < kColumns; across += kPanelColumns) {
-                const int valid = row + down < rows ? clamp(columns - column - across, 0, kChunk) : 0;
-                const u32 target = address(row, column) + unswizzled(kFirstRow + down, across);
-                ptx::copy_async<16>(target, source + across, valid * sizeof(T));
+        const auto for_each_chunk = [&](auto copy) {
+            const T* at = source + row * row_stride + column;
+            UNROLLED_FOR (int down = 0; down < kCount; down += kDown) {
+                if (kCount % kDown && row + down >= kCount) break;
+                UNROLLED_FOR (int across = 0; across < kColumns; across += kPanelColumns) {
+                    copy(address(row, column) + unswizzled(kFirstRow + down, across), at + across, down,
+                         across);
+                }
+                at = ptx::advance(at, kDown * row_stride);
             }
-            source = ptx::advance(source, kDown * row_stride);
+        };
+        if (rows >= kCount &&
+            columns >= kColumns) {  // Copies of a variable size cost several instructions more.
+            for_each_chunk([](u32 target, const T* at, int, int) { ptx::copy_async(target, at); });
+        } else {
+            for_each_chunk([&](u32 target, const T* at, int down, int across) {
+                const int valid = row + down < rows ? clamp(columns - column - across, 0, kChunk) : 0;
+                ptx::copy_async<16>(target, at, valid * sizeof(T));
+            });
         }
     }
 

@@ -76,8 +76,7 @@ struct Fp32Stage {
 };
 
 template <class C>
-__global__ void __launch_bounds__(kFp32Threads, C::kTileM* C::kTileN > 128 * 128 ? 1 : 2)
-    fp32(const __grid_constant__ Fp32Args<C> args) {
+__global__ void __launch_bounds__(kFp32Threads, 2) fp32(const __grid_constant__ Fp32Args<C> args) {
     constexpr int kRows = C::kTileM / 16, kSums = C::kTileN / 16, kResults = Fp32Stage<C>::kColumns / 16;
     auto& stages = dynamic_shared<Fp32Stage<C>[kFp32Stages], C::kSharedBytes>();
     const Job job = args.schedule.job(blockIdx.x);

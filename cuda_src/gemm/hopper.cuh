@@ -23,6 +23,7 @@ struct HopperArgs {
     struct {
         int a_outer, a_inner, b_outer, b_inner;  // 1, or 0 where that operand is broadcast.
     } follows;
+    int stage_bytes;  // Less than a Stage if a has few rows: its box is cut, as TMA is slow to fill in zeros.
 };
 
 template <class C>
@@ -97,7 +98,7 @@ struct Hopper {
             const Job job = args.schedule.job(index);
 #pragma unroll 1
             for (int step = job.first_step; step < job.first_step + job.steps; step++, at.next()) {
-                ptx::Barrier& landed = shared.ring.acquire(at, sizeof(Stage));
+                ptx::Barrier& landed = shared.ring.acquire(at, args.stage_bytes);
                 load_a(shared.stages[at.stage], job, step * Stage::kK, landed);
                 load_b(shared.stages[at.stage], job, step * Stage::kK, landed);
             }
@@ -159,9 +160,8 @@ __global__ void __launch_bounds__((1 + C::kConsumers) * ptx::kWarpgroupSize, 1)
         ptx::prefetch(args.a);
         ptx::prefetch(args.b);
         if constexpr (C::kStoresByTma) ptx::prefetch(args.out);
-        block.shared.ring.init(4 * Block::kSharers);
-        ptx::fence_barrier_init();
     }
+    if (warp == 1) block.shared.ring.init(4 * Block::kSharers);
     ptx::cluster_sync<C::kCluster>();
     ptx::wait_for_previous_launch();
 

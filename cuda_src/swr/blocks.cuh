@@ -3,7 +3,7 @@
 // A sequence's blocks have consecutive slots. Its phase and, when packed, its length are known only on the
 // device, so it gets enough slots for the worst case and the last of them may be empty.
 #pragma once
-#include "common/types.cuh"
+#include "common/divisor.cuh"
 
 namespace cuspear::swr {
 
@@ -36,12 +36,12 @@ struct Sequences {
     View<const int, 1> cu_seqlens;  // Optional.
     View<const int, 1> position;    // Optional: each sequence's earlier tokens, modulo 16.
     int count;
-    int tokens;  // Of a batch row.
-    int slots;   // Of each sequence; if packed, beyond one for each multiple of 16 that it spans.
+    int tokens;     // Of a batch row.
+    Divisor slots;  // Of each sequence; if packed, beyond one for each multiple of 16 that it spans.
 
     // Clamped, so that malformed offsets cannot lead out of bounds. Sequence `count` is the unused tail.
     INLINE int boundary(int n) const { return n > count ? tokens : clamp(*cu_seqlens.at(n), 0, tokens); }
-    INLINE int first_packed_slot(int n) const { return boundary(n) / kSteps + n * slots; }
+    INLINE int first_packed_slot(int n) const { return boundary(n) / kSteps + n * slots.value; }
     INLINE int length(int n) const { return cu_seqlens ? max(boundary(n + 1) - boundary(n), 0) : tokens; }
 
     // Any slot is accepted; one that holds no tokens gives empty steps.
@@ -61,8 +61,9 @@ struct Sequences {
             begin = boundary(block.sequence);
             end = boundary(block.sequence + 1);
         } else {
-            block.sequence = block.batch = slot / slots;
-            index = slot % slots;
+            block.batch = slot;
+            index = slots.split_off(block.batch);
+            block.sequence = block.batch;
             if (slot < 0 || block.batch >= count) return {};
         }
         if (index < 0 || index > tokens / kSteps + 1) return {};

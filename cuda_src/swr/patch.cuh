@@ -9,8 +9,8 @@ namespace cuspear::swr {
 
 struct Patches {
     int heads, dim;
-    int columns_per_head;  // With idle ones, where lanes must come in whole groups.
-    int across, down;      // Patches along the columns; along the slots.
+    Divisor columns_per_head;  // With idle ones, where lanes must come in whole groups.
+    Divisor side_by_side;      // Patches along the contiguous axis, which get consecutive thread blocks.
 };
 
 // One thread's work.
@@ -22,12 +22,11 @@ struct Cell {
     bool is_halo_below;  // It supplies p to the previous row.
 
     INLINE Cell(const Patches& patches, const Sequences& sequences) {
-        // Thread blocks that run together should be neighbours in memory.
-        const u32 across = C::kTimeMajor ? blockIdx.x / patches.down : blockIdx.x % patches.across;
-        const u32 down = C::kTimeMajor ? blockIdx.x % patches.down : blockIdx.x / patches.across;
-        const u32 column = across * C::kColumns + threadIdx.x;
-        head = column / patches.columns_per_head;
-        channel = column % patches.columns_per_head * C::kChannels;
+        int slow = blockIdx.x;
+        const int fast = patches.side_by_side.split_off(slow);
+        const int across = C::kTimeMajor ? slow : fast, down = C::kTimeMajor ? fast : slow;
+        head = across * C::kColumns + threadIdx.x;
+        channel = patches.columns_per_head.split_off(head) * C::kChannels;
         block = sequences.block_at(int(down * (C::kRows - 1 - kBackward) + threadIdx.y) - 1);
 
         is_halo_above = threadIdx.y == 0;

@@ -45,12 +45,15 @@ struct ProjectAndMix {
     };
     using Stage = gemm::Stage<Product>;
     using Ring = cuspear::Ring<4, kCluster>;
+    using BiasRing = cuspear::Ring<2>;
 
     struct Shared {
         Stage stages[4];
         T projected[Product::kTileM][Product::kTileN];  // Rows of 25 x 16 bytes spread over the banks.
         Exchange<Mixing> local_sums;
+        alignas(8) float biases[2][Product::kTileN];
         Ring ring;
+        BiasRing bias_ring;
     };
 
     // Named barriers. The first two join the multipliers and the mixers; the third, the mixers alone.
@@ -125,22 +128,40 @@ struct ProjectAndMix {
         });
     }
 
+    // By a whole warp, a tile ahead, so that the multipliers find the bias ready as floats.
+    INLINE void load_biases() const {
+        typename BiasRing::Cursor at;
+        const int last_row = args.first_row.a + args.heads - 1;
+        for_each_job([&](const Job& job, bool, bool) {
+            shared.bias_ring.wait_until_empty(at);
+            for (int column = ptx::lane(); column < Product::kTileN; column += kWarpSize) {
+                const int row = min(weight_row(job, column / kWidth) + column % kWidth, last_row);
+                shared.biases[at.stage][column] = convert<float>(*args.bias.at(row));
+            }
+            __syncwarp();
+            if (ptx::lane() == 0) shared.bias_ring.full[at.stage].arrive();
+            at.next();
+        });
+    }
+
     // `warp` is 0 to 7, and multiplies the slot of that number.
     INLINE void multiply(int warp) const {
         typename Ring::Cursor at;
-        const int lane = ptx::lane(), last_row = args.first_row.a + args.heads - 1;
-        for_each_job([&](const Job& job, bool is_first, bool) {
+        typename BiasRing::Cursor bias_at;
+        const int lane = ptx::lane();
+        for_each_job([&](const Job&, bool is_first, bool) {
             struct {
                 float d[Product::kTileN / 2];
             } strip[1];
             float (&d)[Product::kTileN / 2] = strip[0].d;
-            UNROLLED_FOR (int i = 0; i < Product::kTileN / 2; i++) {
-                const int column = i / 4 * 8 + i % 2;
-                const int row = weight_row(job, column / kWidth) + column % kWidth + lane % 4 * 2;
-                d[i] = i % 4 < 2 ? convert<float>(*args.bias.at(min(row, last_row))) : d[i - 2];
+            shared.bias_ring.wait_until_full(bias_at);
+            UNROLLED_FOR (int i = 0; i < Product::kTileN / 2; i += 2) {
+                load_run<2>(d + i, &shared.biases[bias_at.stage][i / 4 * 8 + lane % 4 * 2]);
             }
             gemm::multiply_stages(strip, true, shared.stages, shared.ring, at, warp / 4 * 64, args.steps,
                                   [] {});
+            shared.bias_ring.release(bias_at.stage);
+            bias_at.next();
 
             if (!is_first) ptx::named_sync(kProjectedFree, kHandoverThreads);
             T(*rows)[Product::kTileN] = shared.projected + warp * kSteps;
@@ -173,12 +194,15 @@ struct ProjectAndMix {
             Mixer<T, kChannels> mixer;
             ptx::named_sync(kProjectedFull, kHandoverThreads);
             UNROLLED_FOR (int t = 0; t < kSteps; t++) {
-                if (!block.read.contains(t)) continue;
                 const T* projected = shared.projected[row * kSteps + t];
-                mixer.v.rows[t] = Pack<T, kChannels>::load(projected + column * kChannels);
-                mixer.b.rows[t] = Pack<T, kChannels>::load(projected + kWidth + shared_column);
-                mixer.c.rows[t] = Pack<T, kChannels>::load(projected + 2 * kWidth + shared_column);
-                mixer.a.rows[t] = Pack<T, 1>::load(projected + 3 * kWidth + head_in_tile);
+                const auto load = [&]<int N>(Pack<T, N>& pack, int at) {
+                    pack = Pack<T, N>::load(projected + at);
+                    UNROLLED_FOR (u32& word : pack.words) word = block.read.contains(t) ? word : 0;
+                };
+                load(mixer.v.rows[t], column * kChannels);
+                load(mixer.b.rows[t], kWidth + shared_column);
+                load(mixer.c.rows[t], 2 * kWidth + shared_column);
+                load(mixer.a.rows[t], 3 * kWidth + head_in_tile);
             }
             if (!is_last) ptx::named_arrive(kProjectedFree, kHandoverThreads);
 
@@ -198,13 +222,14 @@ __global__ void __launch_bounds__(4 * ptx::kWarpgroupSize, 1)
     __cluster_dims__(ProjectAndMix<C>::kCluster, 1, 1)
         project_and_mix(const __grid_constant__ ProjectAndMixArgs<C> args) {
     using Fused = ProjectAndMix<C>;
-    constexpr int kLoaderRegisters = 40, kMultiplierRegisters = 136, kMixerRegisters = 200;
+    // The multipliers keep the registers that they start with.
+    constexpr int kLoaderRegisters = 32, kMultiplierRegisters = 128, kMixerRegisters = 224;
     static_assert(kLoaderRegisters + 2 * kMultiplierRegisters + kMixerRegisters <= 4 * 128);
     const Fused fused = {args, dynamic_shared<typename Fused::Shared, C::kSharedBytes>()};
     const int warp = ptx::warp();
-    if (threadIdx.x == 0) {
+    if (warp == 0) {
         fused.shared.ring.init(8);
-        ptx::fence_barrier_init();
+        fused.shared.bias_ring.init(8);
     }
     ptx::cluster_sync<Fused::kCluster>();
     ptx::wait_for_previous_launch();
@@ -213,8 +238,8 @@ __global__ void __launch_bounds__(4 * ptx::kWarpgroupSize, 1)
         ptx::shrink_registers<kLoaderRegisters>();
         if (warp == 0 && ptx::elect_one()) fused.load_weights();
         if (warp == 1) fused.load_tokens();
+        if (warp == 2) fused.load_biases();
     } else if (warp < 12) {
-        ptx::grow_registers<kMultiplierRegisters>();
         fused.multiply(warp - 4);
     } else {
         ptx::grow_registers<kMixerRegisters>();

@@ -12,12 +12,31 @@ struct Place {
     T* origin;
     i64 step_stride, channel_stride;
 
+    // Whole blocks skip the tests. The branch also keeps the compiler from scheduling the use of one load,
+    // and so a wait for it, before the later loads have been issued.
     template <class Visit>
     INLINE void for_each_step(Steps steps, Visit visit) const {
+        if (steps.whole()) {
+            walk(visit);
+        } else {
+            for_some_steps(steps, visit);
+        }
+    }
+    template <class Visit>
+    INLINE void for_some_steps(Steps steps, Visit visit) const {
+        if (steps.empty()) return;
+        walk([&](int t, T* at) {
+            if (steps.contains(t)) visit(t, at);
+        });
+    }
+
+  private:
+    template <class Visit>
+    INLINE void walk(Visit visit) const {
         T* at = origin;
         UNROLLED_FOR (int t = 0; t < kSteps; t++) {
             at = ptx::advance(at, t ? step_stride : 0);
-            if (steps.contains(t)) visit(t, at);
+            visit(t, at);
         }
     }
 };
@@ -86,7 +105,7 @@ struct TimeMajorTile {
     template <class U, class Visit>
     static INLINE void for_each_element(Place<U> at, Steps steps, Visit visit) {
         UNROLLED_FOR (int c = 0; c < kChannels; c++, at.origin += at.channel_stride) {
-            at.for_each_step(steps, [&](int t, U* element) { visit(t, c, element); });
+            at.for_some_steps(steps, [&](int t, U* element) { visit(t, c, element); });
         }
     }
 };

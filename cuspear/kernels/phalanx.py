@@ -132,7 +132,7 @@ def plan_project_and_mix(
 
     heads, groups, dim = widths
     # If every tile starts with a sequence, none needs to repeat the block before it.
-    has_halo = cu_seqlens is not None or FUSED_SLOTS % sequences.fields["slots"] != 0
+    has_halo = cu_seqlens is not None or FUSED_SLOTS % sequences.slots_each != 0
     across = ceil_div(heads * dim, FUSED_CHANNELS)
     jobs = across * ceil_div(sequences.slot_count, FUSED_CLUSTER * (FUSED_SLOTS - has_halo))
     options = {"T": x.dtype, "Bias": bias.dtype, "kHeadDim": dim, "kSharedBytes": plan.target.shared_bytes}

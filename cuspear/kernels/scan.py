@@ -11,6 +11,7 @@ from typing import Any
 
 from cuspear.dtypes import F32
 from cuspear.kernels.copy import index_argument, plan_copy
+from cuspear.kernels.divisor import divisor
 from cuspear.kernels.sum_rows import plan_sum_rows
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two, round_up
@@ -23,9 +24,10 @@ COMMIT_THREADS = 256
 
 @dataclass(frozen=True)
 class Sequences:
-    """The struct of that name in cuda_src/swr/blocks.cuh, and the number of slots in all."""
+    """The struct of that name in cuda_src/swr/blocks.cuh, with its numbers of slots."""
 
     fields: dict[str, Any]
+    slots_each: int
     slot_count: int
 
     @classmethod
@@ -48,9 +50,9 @@ class Sequences:
             "position": index_argument(plan, position),
             "count": count,
             "tokens": tokens,
-            "slots": slots,
+            "slots": divisor(slots or 1),
         }
-        return cls(fields, slot_count)
+        return cls(fields, slots, slot_count)
 
 
 @dataclass(frozen=True)
@@ -96,9 +98,8 @@ class Patch:
         patches = {
             "heads": heads,
             "dim": dim,
-            "columns_per_head": columns_per_head,
-            "across": across,
-            "down": down,
+            "columns_per_head": divisor(columns_per_head or 1),
+            "side_by_side": divisor((down if self.time_major else across) or 1),
         }
         block = (self.columns, self.rows)
         return {"grid": across * down, "block": block, "sequences": sequences.fields, "patches": patches}

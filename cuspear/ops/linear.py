@@ -1,10 +1,7 @@
 """A dense layer with its bias, activation and residual in one launch."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from cuspear.dtypes import Array, DType, compute_type
 from cuspear.kernels.linear import plan_linear, plan_linear_backward
@@ -12,11 +9,10 @@ from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op, copy
 from cuspear.ops.gemm import check_result_type, flag, result_type
+from cuspear.ops.overlap import check_apart
 from cuspear.reference import linear as reference
 from cuspear.reference.activations import ACTIVATIONS
 from cuspear.runtime import memory
-
-OVERLAP_SEARCH_STEPS: Any = 10_000  # NumPy takes any count, though its annotations allow only -1 and 0.
 
 
 class LinearGradients(NamedTuple):
@@ -83,8 +79,7 @@ def linear_vjp(
     }
     residual_type = None if residual is None else memory.adopt(residual, "linear_vjp: residual").dtype
     gated = flag("linear_vjp", "gated", gated)
-    if out is not None:
-        _check_apart(memory.adopt(out, "linear_vjp: out"), held)
+    check_apart("linear_vjp", out, held)
     y = linear(**held, activation=activation, residual=residual, gated=gated, out_dtype=out_dtype, out=out)
     shape = y.shape
 
@@ -131,23 +126,6 @@ def _gradient_results(x: Array, weight: Array, bias: Array, **_: Any) -> tuple[R
     wide = compute_type(x.dtype)
     dbias = None if bias is None else Result(bias.shape, wide)
     return Result(x.shape, x.dtype), Result(weight.shape, wide), dbias
-
-
-def _check_apart(out: Array, held: dict[str, Array]) -> None:
-    for name, array in held.items():
-        if array is None or array.size == 0 or out.size == 0:
-            continue
-        # The bounded search tells interleaved views apart, such as two column ranges of one buffer.
-        if np.may_share_memory(_footprint(out), _footprint(array), max_work=OVERLAP_SEARCH_STEPS):
-            raise ValueError(f"linear_vjp: out overlaps {name}, which the pullback will read")
-
-
-def _footprint(array: Array) -> Array:
-    """A NumPy array at the addresses of `array`, which may be a GPU's, so it must never be read."""
-    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.itemsize}", "version": 3}
-    return np.asarray(
-        SimpleNamespace(__array_interface__={**layout, "data": (memory.address_of(array), True)})
-    )
 
 
 LINEAR = Op("linear", _check, reference.linear, plan_linear)

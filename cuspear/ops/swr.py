@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cuspear.arrays import float_type
 from cuspear.dtypes import F32, I32, Array, DType, compute_type
 from cuspear.kernels.swr import plan_backward, plan_forward
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op, copy
+from cuspear.ops.overlap import check_apart
 from cuspear.reference import swr as reference
 from cuspear.runtime import memory
 from cuspear.runtime.devices import resolve_device
@@ -62,14 +61,13 @@ def swr_vjp(
 ) -> tuple[Array, Callable[[Array], SwrGradients]]:
     """`swr` without a state, and a pullback from the result's gradient to those of a and u.
 
-    The pullback holds the inputs by reference, saves nothing else, and may be called again.
+    The pullback may be called again. It holds the inputs by reference and saves nothing else, so `out` must
+    lie apart from them.
     """
     if state is not None:
         raise ValueError("swr_vjp: state must be None, since gradients do not pass through a state")
     a, u = memory.adopt(a, "swr_vjp: a"), memory.adopt(u, "swr_vjp: u")
-    if out is not None:
-        out = memory.adopt(out, "swr_vjp: out")
-        a, u = (copy(x) if type(x) is type(out) and np.may_share_memory(x, out) else x for x in (a, u))
+    check_apart("swr_vjp", out, {"a": a, "u": u})
     y = swr(a, u, layout=layout, passes=passes, cu_seqlens=cu_seqlens, out=out)
 
     def pullback(dy: Array) -> SwrGradients:

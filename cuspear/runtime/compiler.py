@@ -15,7 +15,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 SOURCE_ROOT = _PACKAGE / "cuda_src" if (_PACKAGE / "cuda_src").is_dir() else _PACKAGE.parent / "cuda_src"
 
 # Without --no-cache, NVRTC's own cache swallows the ptxas report that Resources is read from.
-FLAGS = ("-std=c++20", "-default-device", "--ptxas-options=-v", "--no-cache")
+# The seed makes equal sources give equal cubins, so processes that race to fill the cache agree.
+FLAGS = ("-std=c++20", "-default-device", "--ptxas-options=-v", "--no-cache", "-frandom-seed=0")
 
 
 class CompileError(RuntimeError):

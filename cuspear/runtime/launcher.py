@@ -5,19 +5,22 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cuspear.dtypes import Array
-from cuspear.runtime import cache, libraries
+from cuspear.runtime import libraries
 from cuspear.runtime.arguments import MAP_ALIGNMENT, MAP_BYTES
-from cuspear.runtime.compiler import Resources
 from cuspear.runtime.kernel import Unit
 from cuspear.runtime.libraries import checked
 from cuspear.runtime.plan import Launch, Plan
 from cuspear.runtime.target import setting
 from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 
-Observer = Callable[[Launch, Resources], contextlib.AbstractContextManager[None]]
+if TYPE_CHECKING:
+    from cuspear.runtime.cache import Cubin
+    from cuspear.runtime.compiler import Resources
+
+Observer = Callable[[Launch, "Resources"], contextlib.AbstractContextManager[None]]
 
 
 class _Thread(threading.local):
@@ -37,7 +40,7 @@ def observing(observer: Observer) -> contextlib.AbstractContextManager[None]:
 class _Function:
     raw_kernel: Any  # Keeps its cupy.RawModule loaded.
     handle: Any
-    resources: Resources
+    resources: "Resources"
 
 
 # Never evicted: graphs refer to these, and their number is bounded by that of the kernel variants.
@@ -45,6 +48,8 @@ _functions: dict[tuple[Unit, int], _Function] = {}
 
 
 def _load_functions(plan: Plan, device: int) -> None:
+    from cuspear.runtime import cache  # Here, since what it imports would slow `import cuspear`.
+
     arch = plan.target.arch
     units = list({launch.unit: None for launch in plan.launches if (launch.unit, device) not in _functions})
     for unit, cubin in zip(units, cache.fetch_all((unit, arch) for unit in units), strict=True):
@@ -56,7 +61,7 @@ def _load_functions(plan: Plan, device: int) -> None:
         _functions.setdefault((unit, device), function)
 
 
-def _load(cubin: cache.Cubin) -> _Function:
+def _load(cubin: "Cubin") -> _Function:
     cupy = libraries.cupy()
     raw_kernel = cupy.RawModule(path=str(cubin.path)).get_function(cubin.symbol)
     most_shared = cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"]

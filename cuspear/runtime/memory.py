@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cuspear.dtypes import Array, DType, Shape
+from cuspear.dtypes import BF16, Array, DType, Shape
 from cuspear.runtime import libraries
 from cuspear.runtime.devices import CPU, gpu_index
 
@@ -40,6 +40,9 @@ def adopt(value: Any, name: str) -> Array:
     if not is_array(value):
         raise TypeError(f"{name} must be a NumPy, CuPy or other DLPack array, got {type(value).__name__}")
     library = np if value.__dlpack_device__()[0] in _DLPACK_HOST_MEMORY else libraries.cupy()
+    torch = sys.modules.get("torch")
+    if library is np and torch and isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
+        return np.from_dlpack(value.view(torch.int16)).view(BF16)  # NumPy's DLPack has no bfloat16.
     try:
         return library.from_dlpack(value)
     except (BufferError, RuntimeError) as error:

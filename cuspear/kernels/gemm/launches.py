@@ -22,7 +22,8 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
         for axis, length in zip(("outer", "inner"), operand.shape, strict=False)
     }
     step = STEP_BYTES // a.dtype.itemsize
-    a_box = (step, step) if is_transposed(a) else (tile.m, step)
+    a_rows = tile.m if is_transposed(a) else min(tile.m, a.shape[-2])
+    a_box = (step, step) if is_transposed(a) else (a_rows, step)
     b_box = (step // tile.cluster, step) if is_transposed(b) else (tile.n // tile.cluster, step)
     if product.gated:
         b, b_box = b.reshape(1, 2, out.shape[-1], product.k), (tile.n // 2, step)
@@ -51,6 +52,7 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
         epilogue=product.epilogue_fields(),
         schedule=schedule,
         follows=follows,
+        stage_bytes=(a_rows + tile.n) * STEP_BYTES,
     )
 
 

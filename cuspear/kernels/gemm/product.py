@@ -45,7 +45,7 @@ class Product:
 
     @property
     def batch(self) -> int:
-        return math.prod(self.out.shape[:-2])
+        return math.prod(self.a.shape[:-2])
 
     @property
     def k(self) -> int:

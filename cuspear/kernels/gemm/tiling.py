@@ -13,7 +13,7 @@ FP32_STEP = 16
 MAX_SPLITS = 64
 
 # Measured on an H100; per SM unless said otherwise.
-L2_BYTES_PER_CLOCK = 48
+L2_BYTES_PER_CLOCK = 44
 MEMORY_BYTES_PER_CLOCK = 12.5  # When all SMs read at once.
 SECOND_LAUNCH_CLOCKS = 3500
 
@@ -45,11 +45,13 @@ HOPPER_TILES = (
     Tile(128, 192),
     Tile(128, 128),
     Tile(128, 64),
+    Tile(128, 64, cluster=2),
+    Tile(64, 128, cluster=2),
     Tile(64, 128),
     Tile(64, 64),
 )
 PORTABLE_TILES = (Tile(128, 128), Tile(64, 64))
-FP32_TILES = (Tile(128, 256), Tile(128, 128), Tile(64, 128))
+FP32_TILES = (Tile(128, 128), Tile(64, 128))
 
 
 def kernel_name(product: Product, target: Target) -> str:
@@ -123,9 +125,9 @@ def _clocks(tile: Tile, product: Product, target: Target) -> float:
 
     item_bytes = 4 if tile.splits > 1 else product.out.dtype.itemsize
     extras = 0 if tile.splits > 1 else (product.activation is not None) + (product.addend is not None)
-    epilogue = 300 + tile.m * tile.n * (item_bytes / 64 + extras / 8)
+    epilogue = 300 + tile.m * tile.n * (item_bytes / 64 + extras / 4)
     if tile.take_turns:  # One warpgroup takes longer over it, but only the last is in the open.
-        busy = waves * max(main_loop, epilogue) + 1.5 * epilogue
+        busy = waves * max(main_loop, epilogue) + 2.5 * epilogue
     else:
         busy = waves * (main_loop + epilogue)
 
@@ -140,7 +142,7 @@ def _clocks(tile: Tile, product: Product, target: Target) -> float:
 def _step_clocks(tile: Tile, product: Product, target: Target) -> float:
     if not product.uses_tensor_cores:
         return FP32_STEP * (tile.m * tile.n / 128 + (tile.m + tile.n) / 8)
-    loading = (tile.m + tile.n / tile.cluster) * STEP_BYTES / L2_BYTES_PER_CLOCK
+    loading = (min(tile.m, product.a.shape[-2]) + tile.n / tile.cluster) * STEP_BYTES / L2_BYTES_PER_CLOCK
     if target.backend != HOPPER:
         return tile.m * tile.n / 32 + loading / 2
     # A wgmma of 64 x n takes n / 2 clocks, or the time to read its operands from shared memory.
