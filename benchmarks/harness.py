@@ -27,7 +27,7 @@ from cuspear.testing.oracle import Deviation, Verdict, explain
 from cuspear.testing.workers import thread_pool
 
 OURS = "cuspear"
-PEER_TOLERANCE = 2.0**-4  # Only to show that a peer does the same work; its error is in the JSON.
+PEER_TOLERANCE = 2.0**-4  # Only to show that a peer does the same work.
 
 Tensors = torch.Tensor | Sequence[torch.Tensor]  # Several are in the order of cuspear's outputs.
 
@@ -90,8 +90,13 @@ class Report:
         return fast_enough and not self.verdict.problems
 
 
-def main(rows: Sequence[Row], description: str | None) -> None:
-    """Run a script's command line. A wrong output makes it fail; a missed target is only reported."""
+def main(
+    rows: Sequence[Row], description: str | None, more: Callable[[str], Mapping[str, Any]] = lambda _: {}
+) -> None:
+    """Run a script's command line. A wrong output makes it fail; a missed target is only reported.
+
+    `more(device)` may print further results, and returns them for the JSON.
+    """
 
     @click.command(help=description, context_settings={"help_option_names": ["-h", "--help"]})
     @options.filter_option
@@ -110,6 +115,7 @@ def main(rows: Sequence[Row], description: str | None) -> None:
             "torch": torch.__version__,
             "rows": [_record(report) for report in reports],
             "means": [{**vars(mean), "ratio": ratio} for mean, ratio in means.items()],
+            **more(device),
         }
         output.finish(not any(report.verdict.problems for report in reports), json_path, device, results)
 
@@ -204,10 +210,12 @@ def _geometric_means(rows: Sequence[Row], reports: Sequence[Report]) -> dict[Mea
 
 def _show(reports: Sequence[Report], means: Mapping[Mean, float], device: str) -> None:
     table = output.table(
-        ["work", "fastest peer"], ["peer us", "us", "rate", "ratio", "target", "met", "error"]
+        ["work", "fastest peer"], ["peer us", "us", "rate", "ratio", "target", "met", "error", "peer error"]
     )
     for report in reports:
-        table.add_row(report.row.name, *_timing_cells(report), output.error_cell(report.verdict))
+        peer_error = report.peer_errors.get(report.best_peer) if report.measurements else None
+        errors = output.error_cell(report.verdict), "" if peer_error is None else f"{peer_error:.1e}"
+        table.add_row(report.row.name, *_timing_cells(report), *errors)
     for mean, ratio in means.items():
         met = "yes" if ratio >= mean.least_ratio else "NO"
         table.add_row(f"geometric mean, {mean.name}", *[""] * 4, f"{ratio:.3f}x", f"{mean.least_ratio}x", met)

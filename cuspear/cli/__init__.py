@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from cuspear.cli.bench import bench
+from cuspear.cli.bench_attention import attention_command, sam_command
 from cuspear.cli.bench_gemm import gemm_command
 from cuspear.cli.cache import cache
 from cuspear.cli.compile import compile_command
@@ -14,6 +15,8 @@ from cuspear.runtime.libraries import CudaUnavailableError
 from cuspear.version import __version__
 
 bench.own_commands["gemm"] = gemm_command
+bench.own_commands["attention"] = attention_command
+bench.own_commands["sam"] = sam_command
 
 
 class _Main(click.Group):

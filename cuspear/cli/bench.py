@@ -64,6 +64,14 @@ def run_and_report(
 ) -> None:
     """Time each (family name, benchmark), print the table and write the JSON."""
     device = required_gpu()
+    passed, results = run_and_show(rows, backend, device)
+    output.finish(passed, json_path, device, results)
+
+
+def run_and_show(
+    rows: Sequence[tuple[str, Benchmark]], backend: str | None, device: str
+) -> tuple[bool, dict[str, Any]]:
+    """Time the rows and print their table. Returns whether all passed, and the results for JSON."""
     family_names, benchmarks = zip(*rows, strict=True)
     with options.using_backend(backend, device) as target:
         reports = run_benchmarks(benchmarks, device=device, track=output.track)
@@ -79,7 +87,7 @@ def run_and_report(
         for name, report in zip(family_names, reports, strict=True)
     ]
     passed = not any(report.problems for report in reports)
-    output.finish(passed, json_path, device, {"backend": target.backend, "benchmarks": records})
+    return passed, {"backend": target.backend, "benchmarks": records}
 
 
 def _timing_cells(report: BenchmarkReport) -> list[str]:
