@@ -88,6 +88,14 @@ struct alignas(8 * kWidth) SharedTile {
         }
     }
 
+    // By one warp. The swizzle stays within rows, so it plays no part.
+    INLINE void clear_rows_from(int first) {
+        UNROLLED_FOR (int panel = 0; panel < kPanels; panel++) {
+            uint4* chunks = reinterpret_cast<uint4*>(bytes + panel * kRows * kWidth);
+            for (int i = first * kWidth / 16 + ptx::lane(); i < kRows * kWidth / 16; i += kWarpSize) chunks[i] = {};
+        }
+    }
+
   private:
     INLINE u32 base() const { return ptx::shared_address(bytes); }
     static INLINE u32 unswizzled(u32 row, u32 column) {

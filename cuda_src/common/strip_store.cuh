@@ -6,12 +6,6 @@
 
 namespace cuspear {
 
-// Rounds 16 columns of accumulators. The words are at once an A operand, and matrices for stmatrix.
-template <class T>
-INLINE void round_fragment(u32 (&words)[4], const float* d) {
-    UNROLLED_FOR (int i = 0; i < 4; i++) words[i] = ptx::pack_pair<T>(d[2 * i], d[2 * i + 1]);
-}
-
 // One warp's staging for strips of 16 x kColumns, a panel at a time. Its buffers take turns, so one is filled
 // while TMA reads the other; and as no other warp uses them, no block-wide barrier is needed.
 template <class Out, int kColumns>
@@ -29,7 +23,7 @@ struct StripStore {
         if constexpr (kIsHalf<Out>) {
             UNROLLED_FOR (int column = 0; column < kPanelColumns; column += 16) {
                 u32 words[4];
-                round_fragment<Out>(words, d + column / 2);
+                ptx::round_fragment<Out>(words, d + column / 2);
                 ptx::store_matrices(buffer.address(lane % 16, column + lane / 16 * 8), words);
             }
         } else {

@@ -3,7 +3,7 @@
 // With g = lane / 4 and q = lane % 4, accumulator i is row g + 8 (i / 2 % 2), column 8 (i / 4) + 2 q + i % 2.
 // A slice of K is 32 bytes for every type. wgmma uses the same layout for each of its four warps.
 #pragma once
-#include "common/types.cuh"
+#include "ptx/convert.cuh"
 
 namespace cuspear::ptx {
 
@@ -28,6 +28,12 @@ INLINE void mma(Sum* d, const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 #undef CUSPEAR_MMA
+
+// Rounds 16 columns of accumulators. The words are at once an A operand, and matrices for stmatrix.
+template <class T>
+INLINE void round_fragment(u32 (&words)[4], const float* d) {
+    UNROLLED_FOR (int i = 0; i < 4; i++) words[i] = pack_pair<T>(d[2 * i], d[2 * i + 1]);
+}
 
 // Four matrices of 8 rows x 16 bytes. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed>

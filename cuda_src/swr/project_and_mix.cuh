@@ -9,8 +9,8 @@
 // Options: T, Bias, kHeadDim, kSharedBytes.
 #pragma once
 #include "common/divisor.cuh"
-#include "common/strip_store.cuh"
 #include "gemm/hopper_mainloop.cuh"
+#include "ptx/tma.cuh"
 #include "swr/mix.cuh"
 
 namespace cuspear::swr {
@@ -167,7 +167,7 @@ struct ProjectAndMix {
             T(*rows)[Product::kTileN] = shared.projected + warp * kSteps;
             UNROLLED_FOR (int column = 0; column < 3 * kWidth; column += 16) {
                 u32 words[4];
-                round_fragment<T>(words, d + column / 2);
+                ptx::round_fragment<T>(words, d + column / 2);
                 ptx::store_matrices(ptx::shared_address(&rows[lane % 16][column + lane / 16 * 8]), words);
             }
             UNROLLED_FOR (int half = 0; half < 2; half++) {

@@ -1,0 +1,271 @@
+// out = softmax(score(q k')) v with wgmma and TMA. One persistent block on each SM.
+//
+// Warpgroup 0 loads: one warp q and k, another v. Each of the others owns 64 rows. A consumer starts tile j's
+// q k' and tile j - 1's p v together and takes tile j's softmax while the second runs. The consumers also
+// take turns to start their products, so that the tensor cores serve one while the others do softmax.
+//
+// Options: those of problem.cuh; kStages, kQueryStages, kSharedBytes.
+#pragma once
+#include "attention/strip.cuh"
+#include "common/ring.cuh"
+#include "common/shared_tile.cuh"
+#include "ptx/grid.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace cuspear::attention {
+
+template <class C>
+struct HopperArgs {
+    TensorMap q, k, v;  // [batch, head, token, channel]
+    Problem<C> problem;
+    // A block takes every gridDim.x-th share of the work. A share is one tile or, if `mirrored`, tile i from
+    // the end and tile i from the start, which under a causal mask always come to the same number of keys.
+    Divisor shares_per_head;
+    int shares, tiles, mirrored;
+};
+
+template <class C>
+struct Hopper {
+    using T = typename C::T;
+    static constexpr int kConsumers = C::kRows / 64, kThreads = (1 + kConsumers) * ptx::kWarpgroupSize;
+    static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32, kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+    static constexpr int kTurnBarrier = 1;  // And those after it: a consumer may start its products.
+    static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= 65536 / kThreads / 8 * 8 * (1 + kConsumers));
+    static_assert(kConsumers == 2 || kConsumers == 3);
+
+    template <int kCount>
+    using Tile = SharedTile<T, kCount, ceil_div(C::kDim, 64) * 64>;
+    using QueryRing = Ring<C::kQueryStages>;
+    using KeyRing = Ring<C::kStages>;
+    struct Shared {
+        Tile<C::kRows> q[C::kQueryStages];
+        Tile<C::kKeys> k[C::kStages], v[C::kStages];
+        QueryRing q_ring;
+        KeyRing k_ring, v_ring;
+        ptx::Barrier ragged_v;  // The v loader arrives, and a tile lands that it must clean.
+    };
+
+    const HopperArgs<C>& args;
+    Shared& shared;
+
+    template <class Visit>
+    INLINE void for_each_job(Visit visit) const {
+        for (int share = blockIdx.x, second = 0; share < args.shares;) {
+            int rest = share;
+            const int from_start = args.shares_per_head.split_off(rest), from_end = args.tiles - 1 - from_start;
+            const Job job = args.problem.job(second ? from_start : from_end, rest);
+            second = args.mirrored && !second && from_start < from_end;
+            if (!second) share += gridDim.x;
+            if (job.rows > 0) visit(job);
+        }
+    }
+
+    template <class AnyTile>
+    static INLINE void load(AnyTile& tile, const TensorMap& map, ptx::Corner corner, ptx::Barrier& landed) {
+        UNROLLED_FOR (int panel = 0; panel < AnyTile::kPanels; panel++, corner.column += AnyTile::kPanelColumns) {
+            ptx::tma_load(tile.box(panel), map, corner, landed);
+        }
+    }
+
+    static INLINE ptx::Corner key_corner(const Job& job, int step) {
+        return {job.key_batch, job.key_head, job.key_offset + job.first_key + step * C::kKeys, 0};
+    }
+
+    // By one thread.
+    INLINE void load_queries_and_keys() const {
+        typename QueryRing::Cursor q_at;
+        typename KeyRing::Cursor at;
+        for_each_job([&](const Job& job) {
+#pragma unroll 1
+            for (int step = 0; step < job.steps; step++, at.next()) {
+                load(shared.k[at.stage], args.k, key_corner(job, step), shared.k_ring.acquire(at, sizeof(shared.k[0])));
+                if (step > 0) continue;
+                const ptx::Corner corner = {job.batch, job.first_head, job.query_offset + job.first_row, 0};
+                load(shared.q[q_at.stage], args.q, corner, shared.q_ring.acquire(q_at, sizeof(shared.q[0])));
+                q_at.next();
+            }
+        });
+    }
+
+    // By one warp. Rows past a sequence's end have weight 0, but may hold NaN, so they are cleared.
+    INLINE void load_values() const {
+        typename KeyRing::Cursor at;
+        u32 ragged_parity = 0;
+        for_each_job([&](const Job& job) {
+            const bool ends_early = job.key_offset + job.keys < args.problem.key_capacity;
+#pragma unroll 1
+            for (int step = 0; step < job.steps; step++, at.next()) {
+                auto& tile = shared.v[at.stage];
+                const int keys = job.keys - job.first_key - step * C::kKeys;
+                const bool is_ragged = ends_early && keys < C::kKeys;
+                ptx::Barrier& landed = is_ragged ? shared.ragged_v : shared.v_ring.full[at.stage];
+                shared.v_ring.wait_until_empty(at);
+                if (ptx::elect_one()) {
+                    landed.arrive_expecting(sizeof(tile));
+                    load(tile, args.v, key_corner(job, step), landed);
+                }
+                __syncwarp();
+                if (!is_ragged) continue;
+                landed.wait(ragged_parity);
+                ragged_parity ^= 1;
+                tile.clear_rows_from(keys);
+                ptx::fence_shared_for_async();
+                __syncwarp();
+                if (ptx::elect_one()) shared.v_ring.full[at.stage].arrive();
+            }
+        });
+    }
+
+    struct Consumer {
+        Shared& shared;
+        const int me;
+        typename QueryRing::Cursor q_at;
+        typename KeyRing::Cursor k_at, v_at;
+        float s[C::kKeys / 2];
+        u32 p[C::kKeys / 4];
+
+        INLINE void wait_for_turn() const { if (C::kTurns) ptx::named_sync(kTurnBarrier + me, 2 * ptx::kWarpgroupSize); }
+        INLINE void pass_turn() const {
+            if (C::kTurns) ptx::named_arrive(kTurnBarrier + (me + 1 == kConsumers ? 0 : me + 1), 2 * ptx::kWarpgroupSize);
+        }
+
+        INLINE void start_scores() {
+            ptx::pin(s);
+            ptx::wgmma_fence();
+            UNROLLED_FOR (int slice = 0; slice < C::kDim / 16; slice++) {
+                ptx::Wgmma<C::kKeys>::template from_shared<T, false, false>(
+                    s, shared.q[q_at.stage].template descriptor<false>(64 * me, slice),
+                    shared.k[k_at.stage].template descriptor<false>(0, slice), slice > 0);
+            }
+            ptx::wgmma_commit();
+        }
+        template <int kPending>
+        INLINE void finish_scores() {
+            ptx::wgmma_wait<kPending>();
+            ptx::pin(s);
+            shared.k_ring.release(k_at.stage);
+            k_at.next();
+        }
+
+        INLINE void start_values(Strip<C>& strip) {
+            shared.v_ring.wait_until_full(v_at);
+            ptx::pin(strip.o);
+            ptx::pin(p);
+            ptx::wgmma_fence();
+            UNROLLED_FOR (int slice = 0; slice < C::kKeys / 16; slice++) {
+                ptx::Wgmma<C::kDim>::template from_registers<T, true>(
+                    strip.o, p + 4 * slice, shared.v[v_at.stage].template descriptor<true>(0, slice), true);
+            }
+            ptx::wgmma_commit();
+        }
+        INLINE void finish_values(Strip<C>& strip) {
+            ptx::pin(s);  // The softmax stays ahead of the wait.
+            ptx::wgmma_wait<0>();
+            ptx::pin(strip.o);
+            shared.v_ring.release(v_at.stage);
+            v_at.next();
+        }
+
+        INLINE void round_weights() {
+            UNROLLED_FOR (int i = 0; i < C::kKeys / 4; i++) p[i] = ptx::pack_pair<T>(s[2 * i], s[2 * i + 1]);
+        }
+
+        INLINE void attend_in_order(Strip<C>& strip, const Job& job) {
+            shared.q_ring.wait_until_full(q_at);
+#pragma unroll 1
+            for (int step = 0, first_key = job.first_key; step < job.steps; step++, first_key += C::kKeys) {
+                strip.start_tile(first_key);
+                shared.k_ring.wait_until_full(k_at);
+                wait_for_turn();
+                start_scores();
+                pass_turn();
+                finish_scores<0>();
+                strip.weigh(s, first_key);
+                strip.rescale();
+                round_weights();
+                start_values(strip);
+                ptx::wgmma_wait<0>();
+                ptx::pin(strip.o);
+                shared.v_ring.release(v_at.stage);
+                v_at.next();
+            }
+            shared.q_ring.release(q_at.stage);
+            q_at.next();
+        }
+
+        INLINE void attend(Strip<C>& strip, const Job& job) {
+            if constexpr (!C::kOverlap) return attend_in_order(strip, job);
+            strip.start_tile(job.first_key);
+            shared.q_ring.wait_until_full(q_at);
+            shared.k_ring.wait_until_full(k_at);
+            start_scores();
+            finish_scores<0>();
+            strip.weigh(s, job.first_key);
+            round_weights();
+#pragma unroll 1
+            for (int step = 1; step < job.steps; step++) {
+                const int first_key = job.first_key + step * C::kKeys;
+                strip.start_tile(first_key);
+                shared.k_ring.wait_until_full(k_at);
+                wait_for_turn();
+                start_scores();
+                start_values(strip);
+                pass_turn();
+                finish_scores<1>();
+                strip.weigh(s, first_key);
+                finish_values(strip);
+                round_weights();
+                strip.rescale();
+            }
+            shared.q_ring.release(q_at.stage);
+            q_at.next();
+            start_values(strip);
+            finish_values(strip);
+        }
+    };
+
+    // `warp` counts from the first consumer warp.
+    INLINE void consume(int warp) const {
+        Consumer consumer = {shared, warp / 4};
+        if (consumer.me == kConsumers - 1) consumer.pass_turn();
+        for_each_job([&](const Job& job) {
+            Strip<C> strip(args.problem, job, 16 * warp);
+            if (job.steps > 0) consumer.attend(strip, job);
+            strip.store();
+        });
+        if (consumer.me == 0) consumer.wait_for_turn();  // Leaves no barrier half passed.
+    }
+};
+
+template <class C>
+__global__ void __launch_bounds__(Hopper<C>::kThreads, 1) hopper(const __grid_constant__ HopperArgs<C> args) {
+    using Block = Hopper<C>;
+    auto& shared = dynamic_shared<typename Block::Shared, C::kSharedBytes>();
+    const Block block = {args, shared};
+    const int warp = ptx::warp();
+    if (threadIdx.x == 0) {
+        ptx::prefetch(args.q);
+        ptx::prefetch(args.k);
+        ptx::prefetch(args.v);
+    }
+    if (warp == 1) {
+        if (ptx::lane() == 0) shared.ragged_v.init(1);
+        shared.q_ring.init(4 * Block::kConsumers);
+        shared.k_ring.init(4 * Block::kConsumers);
+        shared.v_ring.init(4 * Block::kConsumers);
+    }
+    __syncthreads();
+    ptx::wait_for_previous_launch();
+
+    if (warp < 4) {
+        ptx::shrink_registers<Block::kProducerRegisters>();
+        if (warp == 0 && ptx::elect_one()) block.load_queries_and_keys();
+        if (warp == 1) block.load_values();
+    } else {
+        ptx::grow_registers<Block::kConsumerRegisters>();
+        block.consume(warp - 4);
+    }
+}
+
+}  // namespace cuspear::attention

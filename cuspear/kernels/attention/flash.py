@@ -1,0 +1,207 @@
+"""Plans for flash attention. Tensors are [batch, head, token, channel], whatever their order in memory."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from cuspear.dtypes import F32
+from cuspear.kernels.attention import flash_parts, flash_tiling
+from cuspear.kernels.attention.flash_parts import Mask, Score
+from cuspear.kernels.attention.flash_tiling import Tile, Workload
+from cuspear.kernels.copy import index_argument, staged_input, staged_output
+from cuspear.kernels.divisor import divisor
+from cuspear.kernels.packing import packing_fields
+from cuspear.kernels.tiles import WARPGROUP, panel_map
+from cuspear.runtime.kernel import Kernel
+from cuspear.runtime.plan import Plan, ceil_div
+from cuspear.runtime.target import HOPPER
+from cuspear.runtime.tensor import Tensor
+from cuspear.runtime.tensor_map import can_map
+
+MAX_TOKENS = 2**29  # A position, plus or minus a window's side, fits an int.
+BARRIER_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One call, with the parts that make it a variant."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Mask
+    score: Score
+    cu_seqlens: Tensor | None = None
+    kv_lengths: Tensor | None = None
+
+    def workload(self) -> Workload:
+        sequences, heads, queries, dim = self.q.shape
+        keys = self.k.shape[2]
+        if self.cu_seqlens:
+            sequences = max(self.cu_seqlens.size - 1, 1)
+            queries = ceil_div(queries, sequences)
+            keys = keys if self.kv_lengths else queries
+        is_triangular = self.mask.is_triangular and not self.cu_seqlens
+        sizes = sequences, heads, heads // self.k.shape[1], queries, min(keys, self.mask.most_keys)
+        return Workload(self.q.dtype, flash_tiling.padded_dim(dim), *sizes, is_triangular)
+
+    @property
+    def rate(self) -> float:
+        """What turns a difference of scores into a power of 2."""
+        is_folded = self.score.cuda_type == flash_parts.FOLDED_SCALE
+        return math.log2(math.e) * (self.score.fields["scale"] if is_folded else 1)
+
+
+def plan_flash(
+    plan: Plan,
+    out: Tensor,
+    lse: Tensor | None,
+    *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    kv_lengths: Tensor | None,
+    scale: float,
+    window: tuple[int | None, int | None],
+    layout: str,
+    return_lse: bool,
+) -> None:
+    if layout == "bthd":
+        q, k, v, out = (x.swapaxes(1, 2) for x in (q, k, v, out))
+    if mask:
+        score = flash_parts.masked(mask.broadcast_to((*q.shape[:3], k.shape[2])), scale)
+    else:
+        score = flash_parts.scaled(scale)
+    plan_attention(plan, out, lse, Attention(q, k, v, flash_parts.window_mask(*window), score, cu_seqlens, kv_lengths))
+
+
+def plan_attention(plan: Plan, out: Tensor, lse: Tensor | None, call: Attention, tile: Tile | None = None) -> None:
+    """Any variant. `tile` overrides the plan's own choice."""
+    if out.size == 0:
+        return
+    work = call.workload()
+    tile = tile or flash_tiling.choose_tile(work, plan.target)
+    longest = max(call.q.shape[2] * tile.packed_heads, call.k.shape[2])
+    if longest > MAX_TOKENS:
+        raise ValueError(f"flash attention takes up to {MAX_TOKENS} tokens in a batch row, got {longest}")
+    statistics = lse[..., None] if lse else Tensor.absent(4, F32)
+    if tile.splits == 1:
+        with staged_output(plan, out, lambda x: x.vector_width() % 4 == x.shape[-1] % 4 == 0) as target:
+            _attend(plan, target, statistics, call, tile, work)
+        return
+
+    batch, heads, tokens, dim = out.shape
+    parts = plan.empty((batch, heads, tokens, tile.splits * work.dim), F32)
+    part_statistics = plan.empty((batch, heads, tokens, tile.splits * 2), F32)
+    _attend(plan, parts, part_statistics, call, tile, work)
+    warps = 16 if tile.splits > 16 else 2
+    with staged_output(plan, out, lambda x: dim == 1 or x.strides[-1] == 1) as target:
+        plan.launch(
+            Kernel("attention/combine.cuh", "attention::combine", T=out.dtype, kDim=work.dim, kWarps=warps),
+            grid=batch * heads * tokens,
+            block=32 * warps,
+            out=target,
+            lse=statistics,
+            parts=parts,
+            statistics=part_statistics,
+            tokens=divisor(tokens),
+            heads=divisor(heads),
+            splits=tile.splits,
+            dim=dim,
+            rate=call.rate,
+        )
+
+
+def _attend(plan: Plan, out: Tensor, statistics: Tensor, call: Attention, tile: Tile, work: Workload) -> None:
+    batch, heads, tokens, dim = call.q.shape
+    packing = packing_fields(plan, call.cu_seqlens, batch, tokens)
+    rows = tokens * tile.packed_heads
+    tiles = rows // tile.rows + packing["count"] + 1 if call.cu_seqlens else ceil_div(rows, tile.rows)
+    repeats = batch * heads // tile.packed_heads * tile.splits  # Of each tile.
+    problem = {
+        "out": out,
+        "statistics": statistics,
+        "packing": packing,
+        "kv_lengths": index_argument(plan, call.kv_lengths),
+        "mask": call.mask.fields,
+        "score": call.score.fields,
+        "splits": divisor(tile.splits),
+        "head_tiles": divisor(heads // tile.packed_heads),
+        "packed_heads": divisor(tile.packed_heads),
+        "group": divisor(work.group),
+        "key_capacity": call.k.shape[2],
+        "dim": dim,
+        "rate": call.rate,
+    }
+    options = {
+        "T": work.dtype,
+        "Mask": call.mask.cuda_type,
+        "Score": call.score.cuda_type,
+        "kDim": work.dim,
+        "kRows": tile.rows,
+        "kKeys": tile.keys,
+        "kStages": tile.stages,
+        "kSplit": tile.splits > 1,
+        "kLag": tile.lag,
+    }
+    launch = _launch_hopper if tile.kernel == HOPPER else _launch_portable
+    launch(plan, call, tile, work, options, problem, tiles, repeats)
+
+
+def _launch_hopper(
+    plan: Plan,
+    call: Attention,
+    tile: Tile,
+    work: Workload,
+    options: dict[str, Any],
+    problem: dict[str, Any],
+    tiles: int,
+    repeats: int,
+) -> None:
+    # A second buffer, if it fits, lets the next tile's queries arrive early.
+    query_stages = 2 if flash_tiling.shared_bytes(tile, work, 2) + BARRIER_BYTES <= plan.target.shared_bytes else 1
+    shared_bytes = flash_tiling.shared_bytes(tile, work, query_stages) + BARRIER_BYTES
+    mirrored = flash_tiling.is_mirrored(tile, work, plan.target)
+    shares_per_head = ceil_div(tiles, 2) if mirrored else tiles
+    q, k, v = (staged_input(plan, x, can_map) for x in (call.q, call.k, call.v))
+    plan.launch(
+        Kernel("attention/hopper.cuh", "attention::hopper", **options, kQueryStages=query_stages, kSharedBytes=shared_bytes, kTurns=tile.turns, kOverlap=tile.overlap),
+        grid=min(shares_per_head * repeats, plan.target.sm_count),
+        block=(1 + tile.rows // 64) * WARPGROUP,
+        shared_bytes=shared_bytes,
+        q=panel_map(q, tile.rows, 64),
+        k=panel_map(k, tile.keys, 64),
+        v=panel_map(v, tile.keys, 64),
+        problem=problem,
+        shares_per_head=divisor(shares_per_head),
+        shares=shares_per_head * repeats,
+        tiles=tiles,
+        mirrored=mirrored,
+    )
+
+
+def _launch_portable(
+    plan: Plan,
+    call: Attention,
+    tile: Tile,
+    work: Workload,
+    options: dict[str, Any],
+    problem: dict[str, Any],
+    tiles: int,
+    repeats: int,
+) -> None:
+    shared_bytes = flash_tiling.shared_bytes(tile, work)
+    q, k, v = (staged_input(plan, x, Tensor.is_vectorized) for x in (call.q, call.k, call.v))
+    plan.launch(
+        Kernel("attention/portable.cuh", "attention::portable", **options, kWarps=tile.warps, kHoldsQueries=tile.holds, kSharedBytes=shared_bytes),
+        grid=tiles * repeats,
+        block=32 * tile.warps,
+        shared_bytes=shared_bytes,
+        q=q,
+        k=k,
+        v=v,
+        problem=problem,
+        tiles=divisor(tiles),
+    )

@@ -1,0 +1,40 @@
+"""The masks and scores that plug into the flash kernels; see masks.cuh and scores.cuh in cuda_src/attention."""
+
+from typing import Any, NamedTuple
+
+from cuspear.runtime.arguments import cuda_type
+from cuspear.runtime.tensor import Tensor
+
+UNLIMITED = 2**30
+FOLDED_SCALE = "attention::PositivelyScaled"
+
+
+class Score(NamedTuple):
+    """A C++ struct, and its fields in order."""
+
+    cuda_type: str
+    fields: dict[str, Any]
+
+
+class Mask(NamedTuple):
+    """The same, with two hints for the choice of a tile."""
+
+    cuda_type: str
+    fields: dict[str, Any]
+    most_keys: int = UNLIMITED  # That one query sees.
+    is_triangular: bool = False
+
+
+def window_mask(before: int | None = None, after: int | None = None) -> Mask:
+    sides = [UNLIMITED if n is None else min(n, UNLIMITED) for n in (before, after)]
+    fields = dict(zip(("before", "after"), sides, strict=True))
+    return Mask("attention::Window", fields, sum(sides) + 1, is_triangular=(before is None) != (after is None))
+
+
+def scaled(scale: float) -> Score:
+    return Score(FOLDED_SCALE if 1e-30 < scale < 1e30 else "attention::Scaled", {"scale": scale})
+
+
+def masked(mask: Tensor, scale: float) -> Score:
+    """`mask` is [batch, head, token of q, token of k]."""
+    return Score(f"attention::Masked<{cuda_type(mask.dtype)}>", {"mask": mask, "scale": scale})

@@ -1,0 +1,117 @@
+"""Choosing the flash kernel, its tile, and how many jobs share each row's keys."""
+
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from cuspear.dtypes import F32, DType
+from cuspear.runtime.plan import ceil_div, round_up
+from cuspear.runtime.target import HOPPER, PORTABLE, Target
+
+PADDED_DIMS = (32, 64, 80, 96, 128, 192, 256)
+SM_SHARED_BYTES = 226 * 1024  # Of an H100, less what each block reserves.
+MIN_KEYS_PER_SPLIT = 256  # Fewer do not repay the launch that joins them.
+MAX_SPLITS = 256
+
+Choice = TypeVar("Choice")
+
+
+@dataclass(frozen=True)
+class Tile:
+    kernel: str  # HOPPER or PORTABLE.
+    rows: int
+    keys: int
+    warps: int = 4  # Portable only. Hopper has a warpgroup for each 64 rows.
+    stages: int = 2
+    packed_heads: int = 1  # Portable only; see cuda_src/attention/problem.cuh.
+    splits: int = 1
+    lag: int = 0
+    turns: bool = True
+    overlap: bool = True
+    holds: bool = False
+
+
+# By the largest padded dim that each serves. Scores, weights and outputs must fit a thread's registers:
+# about 128 of them with 192 rows, and 200 with 128. Among several, the one that fills the card best is taken.
+HOPPER_TILES = {
+    64: (Tile(HOPPER, 192, 128, stages=3), Tile(HOPPER, 128, 128, stages=3)),
+    128: (Tile(HOPPER, 128, 128),),
+    192: (Tile(HOPPER, 128, 96),),
+    256: (Tile(HOPPER, 128, 80),),
+}
+# Two strips for each warp halve the reads of shared memory, where registers allow them.
+PORTABLE_TILES = {
+    64: Tile(PORTABLE, 128, 64, stages=3, holds=True),
+    128: Tile(PORTABLE, 128, 64),
+    256: Tile(PORTABLE, 64, 32, holds=True),
+}
+SHORT_TILES = {128: Tile(PORTABLE, 64, 64, holds=True), 256: PORTABLE_TILES[256]}
+# Blocks of one warp, four or more to an SM, each with two tiles of the cache on their way.
+DECODE_TILES = {128: Tile(PORTABLE, 16, 32, warps=1, stages=3, holds=True), 256: Tile(PORTABLE, 16, 16, warps=1, stages=3)}
+FLOAT_TILES = {128: Tile(PORTABLE, 64, 32), 256: Tile(PORTABLE, 32, 16, warps=2)}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the choice depends on. If sequences are packed, `queries` and `keys` are estimates."""
+
+    dtype: DType
+    dim: int  # Padded.
+    sequences: int
+    heads: int
+    group: int  # Query heads for each key head.
+    queries: int
+    keys: int  # The most that one query sees.
+    is_triangular: bool  # Later queries see more keys.
+
+    def row_bytes(self) -> int:
+        """Of a row of q, k or v in shared memory."""
+        return round_up(self.dim * self.dtype.itemsize, 128)
+
+    def tiles(self, tile: Tile) -> int:
+        """Of rows, in all."""
+        heads = self.heads // tile.packed_heads
+        return self.sequences * heads * ceil_div(self.queries * tile.packed_heads, tile.rows)
+
+
+def padded_dim(dim: int) -> int:
+    return next(padded for padded in PADDED_DIMS if padded >= dim)
+
+
+def shared_bytes(tile: Tile, work: Workload, query_stages: int = 1) -> int:
+    return (query_stages * tile.rows + 2 * tile.stages * tile.keys) * work.row_bytes()
+
+
+def choose_tile(work: Workload, target: Target) -> Tile:
+    tile = target.pinned.get("flash") or _unsplit_tile(work, target)
+    resident = 1 if tile.kernel == HOPPER else min(SM_SHARED_BYTES // shared_bytes(tile, work), 16 // tile.warps)
+    splits = min(resident * target.sm_count // work.tiles(tile), work.keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS)
+    return replace(tile, splits=max(splits, 1)) if tile.splits == 1 else tile
+
+
+def is_mirrored(tile: Tile, work: Workload, target: Target) -> bool:
+    """Whether Hopper's blocks take tiles in pairs of a long and a short one."""
+    return work.is_triangular and tile.splits == 1 and work.tiles(tile) > target.sm_count
+
+
+def _unsplit_tile(work: Workload, target: Target) -> Tile:
+    if work.dtype == F32:
+        return replace(_for_dim(FLOAT_TILES, work), packed_heads=work.group)
+    if work.queries <= 64 or work.keys == 0:
+        tiles = DECODE_TILES if work.queries * work.group <= 16 else SHORT_TILES
+        return replace(_for_dim(tiles, work), packed_heads=work.group)
+    if target.backend != HOPPER:
+        return _for_dim(PORTABLE_TILES, work)
+    return min(_for_dim(HOPPER_TILES, work), key=lambda tile: _hopper_time(tile, work, target))
+
+
+def _hopper_time(tile: Tile, work: Workload, target: Target) -> float:
+    """In arbitrary units: the rows that the busiest SM takes, times the keys that they visit."""
+    together = 2 if is_mirrored(tile, work, target) else 1
+    shares = work.sequences * work.heads * ceil_div(work.queries, together * tile.rows)
+    rows = ceil_div(shares, target.sm_count) * together * tile.rows
+    keys = work.keys + (2 * tile.rows if work.is_triangular or work.keys < work.queries else 0)
+    return rows * keys * (0.87 if tile.rows == 192 else 1)  # A third warpgroup hides more of the softmax.
+
+
+def _for_dim(table: dict[int, Choice], work: Workload) -> Choice:
+    return next(choice for dim, choice in table.items() if dim >= work.dim)
