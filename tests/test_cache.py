@@ -148,8 +148,9 @@ def test_compiling_without_nvrtc_says_how_to_get_it():
         import pytest
         from toolchain import copy_unit
         import cuspear as cs
+        from cuspear.runtime import cache
         with pytest.raises(cs.CudaUnavailableError) as caught:
-            cs.runtime.cache.fetch(copy_unit(), "sm_90a")
+            cache.fetch(copy_unit(), "sm_90a")
         print(caught.value)
     """
     message = run_python(code, blocked=["cuda.bindings"])
