@@ -61,30 +61,26 @@ struct alignas(8 * kWidth) SharedTile {
     }
 
     // The block's kThreads start to copy rows [kFirstRow, kFirstRow + kCount) from `source`, whose rows are
-    // 16-byte aligned. What lies beyond its `rows` x `columns` becomes zero.
-    template <int kThreads, int kFirstRow = 0, int kCount = kRows>
+    // 16-byte aligned. What lies beyond its `rows` x `columns` becomes zero. kWhole promises that nothing
+    // does, which saves several instructions a copy.
+    template <int kThreads, bool kWhole = false, int kFirstRow = 0, int kCount = kRows>
     INLINE void copy_async(const T* source, i64 row_stride, int rows, int columns) {
         constexpr int kAcross = kWidth / 16, kDown = kThreads / kAcross;
         const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kChunk;
-        const auto for_each_chunk = [&](auto copy) {
-            const T* at = source + row * row_stride + column;
-            UNROLLED_FOR (int down = 0; down < kCount; down += kDown) {
-                if (kCount % kDown && row + down >= kCount) break;
-                UNROLLED_FOR (int across = 0; across < kColumns; across += kPanelColumns) {
-                    copy(address(row, column) + unswizzled(kFirstRow + down, across), at + across, down,
-                         across);
+        source += row * row_stride + column;
+        UNROLLED_FOR (int down = 0; down < kCount; down += kDown) {
+            if (kCount % kDown && row + down >= kCount) break;
+            UNROLLED_FOR (int across = 0; across < kColumns; across += kPanelColumns) {
+                const u32 target =
+                    address(row + down % 8, column) + unswizzled(kFirstRow + down / 8 * 8, across);
+                if constexpr (kWhole) {
+                    ptx::copy_async(target, source + across);
+                } else {
+                    const int valid = row + down < rows ? clamp(columns - column - across, 0, kChunk) : 0;
+                    ptx::copy_async<16>(target, source + across, valid * sizeof(T));
                 }
-                at = ptx::advance(at, kDown * row_stride);
             }
-        };
-        if (rows >= kCount &&
-            columns >= kColumns) {  // Copies of a variable size cost several instructions more.
-            for_each_chunk([](u32 target, const T* at, int, int) { ptx::copy_async(target, at); });
-        } else {
-            for_each_chunk([&](u32 target, const T* at, int down, int across) {
-                const int valid = row + down < rows ? clamp(columns - column - across, 0, kChunk) : 0;
-                ptx::copy_async<16>(target, at, valid * sizeof(T));
-            });
+            source = ptx::advance(source, kDown * row_stride);
         }
     }
 

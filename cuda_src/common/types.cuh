@@ -39,6 +39,12 @@ struct Choice<false, First, Second> {
 template <bool kFirst, class First, class Second>
 using Either = typename Choice<kFirst, First, Second>::Type;
 
+// A bool that a generic lambda can use at compile time.
+template <bool kValue>
+struct Flag {
+    INLINE constexpr operator bool() const { return kValue; }
+};
+
 template <class T>
 constexpr bool kIsHalf = kSame<T, bf16> || kSame<T, f16>;
 

@@ -2,9 +2,10 @@
 //
 // Warpgroup 0 produces: one thread keeps a ring of stages full. The kConsumers others multiply. They share
 // the rows of each tile or, with kTakeTurns, own alternate tiles, so that one's epilogue runs beside the
-// other's products. The kCluster blocks of a cluster take tiles one above the other and share the loads of b.
+// other's products. Two blocks may form a cluster: on tiles one above the other (kClusterM = 2) they share
+// the loads of b, and side by side (kClusterN = 2) those of a.
 //
-// Options: those of stage.cuh and epilogue.cuh; kConsumers, kTakeTurns, kCluster, kSharedBytes;
+// Options: those of stage.cuh and epilogue.cuh; kConsumers, kTakeTurns, kClusterM, kClusterN, kSharedBytes;
 // kStoresByTma, if `out` is aligned well enough for that.
 #pragma once
 #include "common/strip_store.cuh"
@@ -32,6 +33,8 @@ struct Hopper {
     using Strip = gemm::Strip<C, C::kTileN>;
     using Store = StripStore<typename C::Out, Strip::kColumns>;
 
+    static constexpr int kCluster = C::kClusterM * C::kClusterN,
+                         kThreads = (1 + C::kConsumers) * ptx::kWarpgroupSize;
     static constexpr int kSharers = C::kTakeTurns ? 1 : C::kConsumers;  // Warpgroups on one tile.
     static constexpr int kStrips = C::kTileM / (64 * kSharers);
     static constexpr int kStages =
@@ -39,11 +42,11 @@ struct Hopper {
     static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
     static constexpr int kTurnBarrier = 1;  // And the next: a consumer may start its products.
     static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 3 * 168 && C::kConsumers <= 2);
-    static_assert(kStages >= 3 && kStrips * 64 * kSharers == C::kTileM && C::kCluster <= 2);
+    static_assert(kStages >= 3 && kStrips * 64 * kSharers == C::kTileM && kCluster <= 2);
     static_assert(!C::kTakeTurns || C::kConsumers == 2);
     static_assert(!C::kGated || !C::kTransposedB);
 
-    using Ring = cuspear::Ring<kStages, C::kCluster>;
+    using Ring = cuspear::Ring<kStages, kCluster>;
     struct Shared {
         Stage stages[kStages];
         Store stores[4 * C::kConsumers];
@@ -53,42 +56,44 @@ struct Hopper {
     const HopperArgs<C>& args;
     Shared& shared;
 
-    static INLINE int rank() { return blockIdx.x % C::kCluster; }
-    static INLINE int first_job() { return blockIdx.x / C::kCluster; }
-    static INLINE int job_stride() { return gridDim.x / C::kCluster; }
-    static INLINE int first_row(const Job& job) { return (job.tile_row * C::kCluster + rank()) * C::kTileM; }
-    static INLINE int first_column(const Job& job) { return job.tile_column * Strip::kColumns; }
+    static INLINE int rank() { return blockIdx.x % kCluster; }
+    static INLINE int first_job() { return blockIdx.x / kCluster; }
+    static INLINE int job_stride() { return gridDim.x / kCluster; }
+    static INLINE int first_row(const Job& job) { return place<C::kClusterM>(job.tile_row) * C::kTileM; }
+    static INLINE int first_column(const Job& job) {
+        return place<C::kClusterN>(job.tile_column) * Strip::kColumns;
+    }
+    template <int kBlocks>
+    static INLINE int place(int cluster_tile) {
+        return cluster_tile * kBlocks + rank() % kBlocks;
+    }
 
-    INLINE void load_a(Stage& stage, const Job& job, int k, ptx::Barrier& landed) const {
-        const int outer = job.outer * args.follows.a_outer, inner = job.inner * args.follows.a_inner;
-        if constexpr (C::kTransposedA) {
-            UNROLLED_FOR (int panel = 0; panel < C::kTileM / 64; panel++) {
-                ptx::tma_load(stage.a.box(panel), args.a, {outer, inner, k, first_row(job) + 64 * panel},
-                              landed);
-            }
-        } else {
-            ptx::tma_load(stage.a.box(0), args.a, {outer, inner, first_row(job), k}, landed);
+    // Each of the kBlocks that need this tile loads its share of the stored rows, for all of them.
+    template <int kBlocks, bool kTransposed, int kExtent, class Tile>
+    static INLINE void load(Tile& tile, const TensorMap& map, int outer, int inner, int first, int k,
+                            ptx::Barrier& landed) {
+        const int row = rank() % kBlocks * ((kTransposed ? Stage::kK : kExtent) / kBlocks);
+        UNROLLED_FOR (int panel = 0; panel < Tile::kPanels; panel++) {
+            const ptx::Corner corner = kTransposed ? ptx::Corner{outer, inner, k + row, first + 64 * panel}
+                                                   : ptx::Corner{outer, inner, first + row, k};
+            ptx::tma_load<kBlocks>(tile.box(panel, row), map, corner, landed);
         }
     }
 
-    // Each block of the cluster loads its share of the stored rows, for all.
-    INLINE void load_b(Stage& stage, const Job& job, int k, ptx::Barrier& landed) const {
-        const int outer = job.outer * args.follows.b_outer, inner = job.inner * args.follows.b_inner;
-        const auto load = [&](int panel, int row, ptx::Corner corner) {
-            ptx::tma_load<C::kCluster>(stage.b.box(panel, row), args.b, corner, landed);
-        };
-        if constexpr (C::kTransposedB) {
-            const int row = rank() * (Stage::kK / C::kCluster);
-            UNROLLED_FOR (int panel = 0; panel < C::kTileN / 64; panel++) {
-                load(panel, row, {outer, inner, k + row, first_column(job) + 64 * panel});
-            }
-        } else if constexpr (C::kGated) {
-            for (int half = rank(); half < 2; half += C::kCluster) {
-                load(0, half * Strip::kColumns, {0, half, first_column(job), k});
+    INLINE void load_stage(Stage& stage, const Job& job, int k, ptx::Barrier& landed) const {
+        const auto& follows = args.follows;
+        load<C::kClusterN, C::kTransposedA, C::kTileM>(stage.a, args.a, job.outer * follows.a_outer,
+                                                       job.inner * follows.a_inner, first_row(job), k,
+                                                       landed);
+        if constexpr (C::kGated) {
+            for (int half = rank() % C::kClusterM; half < 2; half += C::kClusterM) {
+                const ptx::Corner corner = {0, half, first_column(job), k};
+                ptx::tma_load<C::kClusterM>(stage.b.box(0, half * Strip::kColumns), args.b, corner, landed);
             }
         } else {
-            const int row = rank() * (C::kTileN / C::kCluster);
-            load(0, row, {outer, inner, first_column(job) + row, k});
+            load<C::kClusterM, C::kTransposedB, C::kTileN>(stage.b, args.b, job.outer * follows.b_outer,
+                                                           job.inner * follows.b_inner, first_column(job), k,
+                                                           landed);
         }
     }
 
@@ -99,8 +104,7 @@ struct Hopper {
 #pragma unroll 1
             for (int step = job.first_step; step < job.first_step + job.steps; step++, at.next()) {
                 ptx::Barrier& landed = shared.ring.acquire(at, args.stage_bytes);
-                load_a(shared.stages[at.stage], job, step * Stage::kK, landed);
-                load_b(shared.stages[at.stage], job, step * Stage::kK, landed);
+                load_stage(shared.stages[at.stage], job, step * Stage::kK, landed);
             }
         }
     }
@@ -151,8 +155,7 @@ struct Hopper {
 };
 
 template <class C>
-__global__ void __launch_bounds__((1 + C::kConsumers) * ptx::kWarpgroupSize, 1)
-    __cluster_dims__(C::kCluster, 1, 1) hopper(const __grid_constant__ HopperArgs<C> args) {
+INLINE void run_hopper(const HopperArgs<C>& args) {
     using Block = Hopper<C>;
     const Block block = {args, dynamic_shared<typename Block::Shared, C::kSharedBytes>()};
     const int warp = ptx::warp();
@@ -162,7 +165,7 @@ __global__ void __launch_bounds__((1 + C::kConsumers) * ptx::kWarpgroupSize, 1)
         if constexpr (C::kStoresByTma) ptx::prefetch(args.out);
     }
     if (warp == 1) block.shared.ring.init(4 * Block::kSharers);
-    ptx::cluster_sync<C::kCluster>();
+    ptx::cluster_sync<Block::kCluster>();
     ptx::wait_for_previous_launch();
 
     if (warp < 4) {
@@ -173,7 +176,20 @@ __global__ void __launch_bounds__((1 + C::kConsumers) * ptx::kWarpgroupSize, 1)
         block.consume(warp - 4);
     }
     // No block may exit while its neighbour can still arrive at its barriers.
-    if constexpr (C::kCluster > 1) ptx::cluster_sync<C::kCluster>();
+    if constexpr (Block::kCluster > 1) ptx::cluster_sync<Block::kCluster>();
+}
+
+// Two entry points, because even a cluster of one block makes a launch half a microsecond slower.
+template <class C>
+__global__ void __launch_bounds__(Hopper<C>::kThreads, 1) hopper(const __grid_constant__ HopperArgs<C> args) {
+    static_assert(Hopper<C>::kCluster == 1);
+    run_hopper(args);
+}
+
+template <class C>
+__global__ void __launch_bounds__(Hopper<C>::kThreads, 1) __cluster_dims__(Hopper<C>::kCluster, 1, 1)
+    hopper_paired(const __grid_constant__ HopperArgs<C> args) {
+    run_hopper(args);
 }
 
 }  // namespace cuspear::gemm

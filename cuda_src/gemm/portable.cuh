@@ -59,34 +59,38 @@ struct Portable {
     static INLINE int warp_column(int warp) { return warp % 2 * Strip::kColumns; }
 
     // Copies rows or columns [first, extent) of the operand's M or N axis, from `k` on.
-    template <bool kTransposed, int kFirstRow, int kCount, class Tile>
+    template <bool kWhole, bool kTransposed, int kFirstRow, int kCount, class Tile>
     static INLINE void copy(Tile& tile, const T* matrix, i64 stride, int first, int extent, int k,
                             int k_end) {
         if constexpr (kTransposed) {
-            tile.template copy_async<kThreads>(matrix + k * stride + first, stride, k_end - k,
-                                               extent - first);
+            tile.template copy_async<kThreads, kWhole>(matrix + k * stride + first, stride, k_end - k,
+                                                       extent - first);
         } else {
             const T* source = matrix + first * stride + k;
-            tile.template copy_async<kThreads, kFirstRow, kCount>(source, stride, extent - first, k_end - k);
+            tile.template copy_async<kThreads, kWhole, kFirstRow, kCount>(source, stride, extent - first,
+                                                                          k_end - k);
         }
     }
 
+    template <bool kWhole>
     static INLINE void load_a(Stage& stage, const PortableArgs<C>& args, const Job& job, int step) {
-        if (step >= job.steps) return;
-        copy<C::kTransposedA, 0, C::kTileM>(stage.a, args.a.at(job.outer, job.inner), args.a.stride[2],
-                                            job.tile_row * C::kTileM, args.epilogue.m,
-                                            (job.first_step + step) * Stage::kK, args.k);
+        if (!kWhole && step >= job.steps) return;
+        copy<kWhole, C::kTransposedA, 0, C::kTileM>(
+            stage.a, args.a.at(job.outer, job.inner), args.a.stride[2], job.tile_row * C::kTileM,
+            args.epilogue.m, (job.first_step + step) * Stage::kK, args.k);
     }
 
+    template <bool kWhole>
     static INLINE void load_b(Stage& stage, const PortableArgs<C>& args, const Job& job, int step) {
-        if (step >= job.steps) return;
+        if (!kWhole && step >= job.steps) return;
         const int k = (job.first_step + step) * Stage::kK, first = job.tile_column * kTileColumns;
         const int n = args.epilogue.n;
         const T* b = args.b.at(job.outer, job.inner);
         const i64 stride = args.b.stride[2];
-        copy<C::kTransposedB, 0, kTileColumns>(stage.b, b, stride, first, n, k, args.k);
+        copy<kWhole, C::kTransposedB, 0, kTileColumns>(stage.b, b, stride, first, n, k, args.k);
         if constexpr (C::kGated)
-            copy<false, kTileColumns, kTileColumns>(stage.b, b + n * stride, stride, first, n, k, args.k);
+            copy<kWhole, false, kTileColumns, kTileColumns>(stage.b, b + n * stride, stride, first, n, k,
+                                                            args.k);
     }
 };
 
@@ -102,8 +106,8 @@ __global__ void __launch_bounds__(128, 2) portable(const __grid_constant__ Porta
     ptx::wait_for_previous_launch();
 
     for (int step = 0; step < kStages - 1; step++) {
-        Block::load_a(stages[step], args, job, step);
-        Block::load_b(stages[step], args, job, step);
+        Block::template load_a<false>(stages[step], args, job, step);
+        Block::template load_b<false>(stages[step], args, job, step);
         ptx::commit_copies();
     }
     typename Block::Strip strips[Block::kStrips];
@@ -116,7 +120,8 @@ __global__ void __launch_bounds__(128, 2) portable(const __grid_constant__ Porta
     fragments[0].load(stages[0], 0, warp);
 
     // `spare` held the previous step. Every warp has read it by the sync in that step's last slice.
-    for (int step = 0, current = 0, spare = kStages - 1; step < job.steps; step++) {
+    int step = 0, current = 0, spare = kStages - 1;
+    const auto run_step = [&](auto whole) {
         UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
             if (slice == kSlices - 1) {
                 ptx::commit_copies();
@@ -127,11 +132,17 @@ __global__ void __launch_bounds__(128, 2) portable(const __grid_constant__ Porta
             }
             // After the last step this reads a stale stage, and nothing uses the result.
             fragments[(slice + 1) % 2].load(stages[current], (slice + 1) % kSlices, warp);
-            if (slice == 0) Block::load_a(stages[spare], args, job, step + kStages - 1);
-            if (slice == 1) Block::load_b(stages[spare], args, job, step + kStages - 1);
+            if (slice == 0) Block::template load_a<whole>(stages[spare], args, job, step + kStages - 1);
+            if (slice == 1) Block::template load_b<whole>(stages[spare], args, job, step + kStages - 1);
             fragments[slice % 2].multiply(strips);
         }
-    }
+    };
+    // Away from the edges, the steps that are loaded before the last one are whole.
+    const bool is_inside = (job.tile_row + 1) * C::kTileM <= args.epilogue.m &&
+                           (job.tile_column + 1) * Block::kTileColumns <= args.epilogue.n;
+    for (; is_inside && step < job.steps - kStages; step++) run_step(Flag<true>{});
+    for (; step < job.steps; step++) run_step(Flag<false>{});
+
     UNROLLED_FOR (int i = 0; i < Block::kStrips; i++)
         strips[i].finish_and_store(args.epilogue, job, row + 16 * i, column);
 }

@@ -4,6 +4,7 @@
 // device, so it gets enough slots for the worst case and the last of them may be empty.
 #pragma once
 #include "common/divisor.cuh"
+#include "common/packing.cuh"
 
 namespace cuspear::swr {
 
@@ -33,33 +34,21 @@ struct Block {
 };
 
 struct Sequences {
-    View<const int, 1> cu_seqlens;  // Optional.
-    View<const int, 1> position;    // Optional: each sequence's earlier tokens, modulo 16.
-    int count;
-    int tokens;     // Of a batch row.
+    Packing packing;
+    View<const int, 1> position;  // Optional: each sequence's earlier tokens, modulo 16.
     Divisor slots;  // Of each sequence; if packed, beyond one for each multiple of 16 that it spans.
-
-    // Clamped, so that malformed offsets cannot lead out of bounds. Sequence `count` is the unused tail.
-    INLINE int boundary(int n) const { return n > count ? tokens : clamp(*cu_seqlens.at(n), 0, tokens); }
-    INLINE int first_packed_slot(int n) const { return boundary(n) / kSteps + n * slots.value; }
-    INLINE int length(int n) const { return cu_seqlens ? max(boundary(n + 1) - boundary(n), 0) : tokens; }
 
     // Any slot is accepted; one that holds no tokens gives empty steps.
     INLINE Block block_at(int slot) const {
         Block block = {};
+        const int count = packing.count, tokens = packing.tokens;
         int index, begin = 0, end = tokens;
-        if (cu_seqlens) {
-            for (int last = count; block.sequence < last;) {
-                const int middle = last - (last - block.sequence) / 2;
-                if (first_packed_slot(middle) <= slot) {
-                    block.sequence = middle;
-                } else {
-                    last = middle - 1;
-                }
-            }
-            index = slot - first_packed_slot(block.sequence);
-            begin = boundary(block.sequence);
-            end = boundary(block.sequence + 1);
+        if (packing.cu_seqlens) {
+            const auto first_slot = [&](int n) { return packing.boundary(n) / kSteps + n * slots.value; };
+            block.sequence = packing.find(slot, first_slot);
+            index = slot - first_slot(block.sequence);
+            begin = packing.boundary(block.sequence);
+            end = packing.boundary(block.sequence + 1);
         } else {
             block.batch = slot;
             index = slots.split_off(block.batch);

@@ -10,14 +10,14 @@ struct CommitArgs {
     View<float, 4> sums;  // [sequence, y or w, head, channel]
     View<int, 1> position;
     View<const float, 4> new_sums;
-    Sequences sequences;
+    Packing packing;
     int heads, dim;
 };
 
 template <class>
 __global__ void commit(const __grid_constant__ CommitArgs args) {
     ptx::wait_for_previous_launch();
-    const int sequence = blockIdx.x, length = args.sequences.length(sequence);
+    const int sequence = blockIdx.x, length = args.packing.length(sequence);
     if (length == 0) return;
     for (int i = threadIdx.x; i < args.heads * args.dim; i += blockDim.x) {
         const int head = i / args.dim, channel = i % args.dim;

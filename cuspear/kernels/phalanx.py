@@ -14,8 +14,8 @@ from cuspear.runtime.target import HOPPER
 from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import can_map
 
-MIX = Patch(channels=4, columns=16, rows=9, resident=2)
-MIX_BACKWARD = Patch(channels=2, columns=16, rows=10, resident=1, backward=True)
+MIX = Patch(channels=4, columns=16, rows=8, resident=3)
+MIX_BACKWARD = Patch(channels=2, columns=16, rows=16, resident=1, backward=True)
 
 # The fused kernel's tile: 8 slots of tokens by 64 channels, in clusters of 2.
 FUSED_SLOTS, FUSED_CHANNELS, FUSED_CLUSTER = 8, 64, 2

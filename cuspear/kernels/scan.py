@@ -12,6 +12,7 @@ from typing import Any
 from cuspear.dtypes import F32
 from cuspear.kernels.copy import index_argument, plan_copy
 from cuspear.kernels.divisor import divisor
+from cuspear.kernels.packing import packing_fields
 from cuspear.kernels.sum_rows import plan_sum_rows
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two, round_up
@@ -46,10 +47,8 @@ class Sequences:
                 f"got {tokens} and {slot_count}"
             )
         fields = {
-            "cu_seqlens": index_argument(plan, cu_seqlens),
+            "packing": packing_fields(plan, cu_seqlens, *data.shape[:2]),
             "position": index_argument(plan, position),
-            "count": count,
-            "tokens": tokens,
             "slots": divisor(slots or 1),
         }
         return cls(fields, slots, slot_count)
@@ -123,7 +122,7 @@ def streaming(
         sums=sums,
         position=position,
         new_sums=new_sums,
-        sequences=sequences.fields,
+        packing=sequences.fields["packing"],
         heads=heads,
         dim=dim,
     )

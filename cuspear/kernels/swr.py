@@ -7,12 +7,12 @@ from cuspear.runtime.tensor import Tensor
 
 # By whether time is the contiguous axis.
 FORWARD = {
-    False: Patch(channels=8, columns=16, rows=9, resident=3),
-    True: Patch(channels=4, columns=4, rows=65, resident=2, time_major=True),
+    False: Patch(channels=8, columns=16, rows=8, resident=4),
+    True: Patch(channels=2, columns=1, rows=64, resident=16, time_major=True),
 }
 BACKWARD = {
-    False: Patch(channels=4, columns=16, rows=10, resident=2, backward=True),
-    True: Patch(channels=4, columns=4, rows=40, resident=2, time_major=True, backward=True),
+    False: Patch(channels=4, columns=16, rows=12, resident=2, backward=True),
+    True: Patch(channels=4, columns=4, rows=32, resident=3, time_major=True, backward=True),
 }
 
 

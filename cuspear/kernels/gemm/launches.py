@@ -22,9 +22,9 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
         for axis, length in zip(("outer", "inner"), operand.shape, strict=False)
     }
     step = STEP_BYTES // a.dtype.itemsize
-    a_rows = tile.m if is_transposed(a) else min(tile.m, a.shape[-2])
-    a_box = (step, step) if is_transposed(a) else (a_rows, step)
-    b_box = (step // tile.cluster, step) if is_transposed(b) else (tile.n // tile.cluster, step)
+    a_rows = tile.m if is_transposed(a) or tile.cluster_n > 1 else min(tile.m, a.shape[-2])
+    a_box = ((step if is_transposed(a) else a_rows) // tile.cluster_n, step)
+    b_box = ((step if is_transposed(b) else tile.n) // tile.cluster_m, step)
     if product.gated:
         b, b_box = b.reshape(1, 2, out.shape[-1], product.k), (tile.n // 2, step)
     # TMA clips a row only at a multiple of 16 bytes.
@@ -35,11 +35,12 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
     plan.launch(
         Kernel(
             "gemm/hopper.cuh",
-            "gemm::hopper",
+            "gemm::hopper_paired" if tile.cluster > 1 else "gemm::hopper",
             **_tile_options(product, tile, most_run=2),
             kConsumers=consumers,
             kTakeTurns=tile.take_turns,
-            kCluster=tile.cluster,
+            kClusterM=tile.cluster_m,
+            kClusterN=tile.cluster_n,
             kSharedBytes=plan.target.shared_bytes,
             kStoresByTma=stores_by_tma,
         ),

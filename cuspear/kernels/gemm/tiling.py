@@ -23,14 +23,20 @@ class Tile:
     m: int
     n: int
     take_turns: bool = False  # Hopper's two consumers own alternate tiles, which hides their epilogues.
-    cluster: int = 1  # Blocks, one above the other, that share their loads of b.
+    cluster_m: int = 1  # Blocks, one above the other, that share their loads of b.
+    cluster_n: int = 1  # Blocks, side by side, that share their loads of a.
     splits: int = 1
     band: int = 2048  # Rows of the output that are finished together.
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_m * self.cluster_n
 
     def __str__(self) -> str:
         traits = {
             "in turns": self.take_turns,
-            "paired": self.cluster > 1,
+            "sharing b": self.cluster_m > 1,
+            "sharing a": self.cluster_n > 1,
             f"K/{self.splits}": self.splits > 1,
         }
         return " ".join([f"{self.m}x{self.n}", *(name for name, holds in traits.items() if holds)])
@@ -38,16 +44,15 @@ class Tile:
 
 HOPPER_TILES = (
     Tile(128, 256),
-    Tile(128, 256, cluster=2),
-    Tile(128, 192, take_turns=True, cluster=2),
-    Tile(128, 160, take_turns=True, cluster=2),
-    Tile(128, 128, take_turns=True, cluster=2),
+    Tile(128, 256, cluster_m=2),
+    Tile(128, 256, cluster_n=2),
+    Tile(128, 192, take_turns=True, cluster_m=2),
+    Tile(128, 160, take_turns=True, cluster_m=2),
+    Tile(128, 128, take_turns=True, cluster_m=2),
     Tile(128, 192),
     Tile(128, 128),
-    Tile(128, 64),
-    Tile(128, 64, cluster=2),
-    Tile(64, 128, cluster=2),
     Tile(64, 128),
+    Tile(128, 64),
     Tile(64, 64),
 )
 PORTABLE_TILES = (Tile(128, 128), Tile(64, 64))
@@ -88,13 +93,15 @@ def step_count(product: Product) -> int:
 
 def tile_counts(tile: Tile, product: Product) -> tuple[int, int]:
     """Down and across one matrix, counting a cluster's tiles as one."""
-    return ceil_div(product.a.shape[-2], tile.m * tile.cluster), ceil_div(product.b.shape[-2], tile.n)
+    return ceil_div(product.a.shape[-2], tile.m * tile.cluster_m), ceil_div(
+        product.b.shape[-2], tile.n * tile.cluster_n
+    )
 
 
 def schedule_fields(tile: Tile, product: Product) -> dict[str, Any]:
     """The struct Schedule of cuda_src/gemm/schedule.cuh."""
     rows, columns = tile_counts(tile, product)
-    band_rows = min(max(tile.band // (tile.m * tile.cluster), 1), rows)
+    band_rows = min(max(tile.band // (tile.m * tile.cluster_m), 1), rows)
     return {
         "tiles": divisor(rows * columns),
         "band_tiles": divisor(band_rows * columns),
@@ -136,13 +143,17 @@ def _clocks(tile: Tile, product: Product, target: Target) -> float:
     if tile.splits > 1:
         parts_bytes = 4 * tile.splits * product.out.size
         total += SECOND_LAUNCH_CLOCKS + parts_bytes / (MEMORY_BYTES_PER_CLOCK * target.sm_count)
-    return total + 600 * (tile.cluster - 1)
+    return total + 1200 * (tile.cluster - 1)
 
 
 def _step_clocks(tile: Tile, product: Product, target: Target) -> float:
     if not product.uses_tensor_cores:
         return FP32_STEP * (tile.m * tile.n / 128 + (tile.m + tile.n) / 8)
-    loading = (min(tile.m, product.a.shape[-2]) + tile.n / tile.cluster) * STEP_BYTES / L2_BYTES_PER_CLOCK
+    loading = (
+        (min(tile.m, product.a.shape[-2]) / tile.cluster_n + tile.n / tile.cluster_m)
+        * STEP_BYTES
+        / L2_BYTES_PER_CLOCK
+    )
     if target.backend != HOPPER:
         return tile.m * tile.n / 32 + loading / 2
     # A wgmma of 64 x n takes n / 2 clocks, or the time to read its operands from shared memory.

@@ -101,6 +101,7 @@ def _cases() -> Iterator[Case]:
     ragged = (650, 520, 328)
     for tile in dict.fromkeys((*HOPPER_TILES, *PORTABLE_TILES)):
         yield with_tile(product_case(ragged), tile)
+    yield with_tile(product_case((648, 520, 1000), BF16, "tn"), Tile(128, 256, cluster_n=2, splits=3))
     for tile in FP32_TILES:
         yield with_tile(product_case((300, 264, 70), F32), tile)
     for layout in LAYOUTS[1:]:
