@@ -2,8 +2,8 @@
 //
 //     out = sum of weight_i out_i / sum of weight_i sum_i
 //
-// A block makes one row: each warp takes every kWarps-th split, and each lane four channels in 128.
-// Options: T, kDim, kWarps.
+// A block makes one row. A warp joins kSplitsPerWarp splits, all loaded at once because the time here is
+// latency, and a lane has four channels in each 128. Options: T, kDim, kSplitsPerWarp.
 #pragma once
 #include "attention/softmax.cuh"
 #include "common/divisor.cuh"
@@ -13,8 +13,8 @@ namespace cuspear::attention {
 
 template <class C>
 struct CombineArgs {
-    View<typename C::T, 4> out;  // [batch, head, token, channel]
-    View<float, 4> lse;          // Optional.
+    View<typename C::T, 4> out;              // [batch, head, token, channel]
+    View<float, 4> lse;                      // Optional.
     View<const float, 4> parts, statistics;  // As Problem's `out` and `statistics`.
     Divisor tokens, heads;
     int splits, dim;
@@ -22,40 +22,48 @@ struct CombineArgs {
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kWarps* kWarpSize) combine(const __grid_constant__ CombineArgs<C> args) {
-    constexpr int kRuns = ceil_div(C::kDim, 128);
-    __shared__ float warp_outs[C::kWarps][kRuns * 128], warp_totals[C::kWarps];
+__global__ void __launch_bounds__(1024) combine(const __grid_constant__ CombineArgs<C> args) {
+    constexpr int kRuns = ceil_div(C::kDim, 128), kSplits = C::kSplitsPerWarp;
+    __shared__ float warp_outs[kWarpSize][kRuns * 128], warp_peaks[kWarpSize], warp_totals[kWarpSize];
     int batch = blockIdx.x;
     const int token = args.tokens.split_off(batch), head = args.heads.split_off(batch);
-    const int warp = threadIdx.x / kWarpSize, lane = ptx::lane();
+    const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize, lane = ptx::lane();
     const float* statistics = args.statistics.at(batch, head, token);
-    const float* parts = args.parts.at(batch, head, token);
+    const float* parts = args.parts.at(batch, head, token) + 4 * lane;
+    const auto weight = [&](float peak, float highest) {
+        return peak == highest ? 1.f : ptx::exp2((peak - highest) * args.rate);  // Both may be -infinity.
+    };
     ptx::wait_for_previous_launch();
 
-    float peak = -kInfinity;
-    for (int split = lane; split < args.splits; split += kWarpSize) peak = fmaxf(peak, statistics[2 * split]);
-    UNROLLED_FOR (int distance = 16; distance; distance /= 2) peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, distance));
-
-    float total = 0.f, out[kRuns][4] = {};
-#pragma unroll 4
-    for (int split = warp; split < args.splits; split += C::kWarps) {
-        const float weight = peak == -kInfinity ? 1.f : ptx::exp2((statistics[2 * split] - peak) * args.rate);
-        total = fmaf(weight, statistics[2 * split + 1], total);
+    float peak_and_sum[kSplits][2], part[kSplits][4 * kRuns], peak = -kInfinity;
+    UNROLLED_FOR (int i = 0; i < kSplits; i++) {
+        const int split = min(warp * kSplits + i, args.splits - 1);
+        load_run<2>(peak_and_sum[i], statistics + 2 * split);
         UNROLLED_FOR (int run = 0; run < kRuns; run++) {
-            float part[4] = {};
-            if (128 * run + 4 * lane < args.dim) load_run<4>(part, parts + split * C::kDim + 128 * run + 4 * lane);
-            UNROLLED_FOR (int i = 0; i < 4; i++) out[run][i] = fmaf(weight, part[i], out[run][i]);
+            const int first =
+                128 * run + 4 * lane < args.dim ? 128 * run : -4 * lane;  // Or any written place.
+            load_run<4>(part[i] + 4 * run, parts + split * C::kDim + first);
         }
     }
-    UNROLLED_FOR (int i = 0; i < 4 * kRuns; i++) warp_outs[warp][i / 4 * 128 + 4 * lane + i % 4] = out[i / 4][i % 4];
-    if (lane == 0) warp_totals[warp] = total;
+    UNROLLED_FOR (int i = 0; i < kSplits; i++) peak = fmaxf(peak, peak_and_sum[i][0]);
+    float total = 0.f, out[4 * kRuns] = {};
+    UNROLLED_FOR (int i = 0; i < kSplits; i++) {
+        const float share = warp * kSplits + i < args.splits ? weight(peak_and_sum[i][0], peak) : 0.f;
+        total = fmaf(share, peak_and_sum[i][1], total);
+        UNROLLED_FOR (int j = 0; j < 4 * kRuns; j++) out[j] = fmaf(share, part[i][j], out[j]);
+    }
+    UNROLLED_FOR (int j = 0; j < 4 * kRuns; j++) warp_outs[warp][j / 4 * 128 + 4 * lane + j % 4] = out[j];
+    if (lane == 0) warp_peaks[warp] = peak, warp_totals[warp] = total;
     __syncthreads();
 
-    total = 0.f;
-    UNROLLED_FOR (float part : warp_totals) total += part;
     for (int channel = threadIdx.x; channel < args.dim; channel += blockDim.x) {
-        float sum = 0.f;
-        UNROLLED_FOR (const auto& part : warp_outs) sum += part[channel];
+        float sum = total = 0.f;
+        for (int i = 0; i < warps; i++) peak = fmaxf(peak, warp_peaks[i]);
+        for (int i = 0; i < warps; i++) {
+            const float share = weight(warp_peaks[i], peak);
+            total = fmaf(share, warp_totals[i], total);
+            sum = fmaf(share, warp_outs[i][channel], sum);
+        }
         args.out.at(batch, head, token)[channel] = convert<typename C::T>(total == 0.f ? 0.f : sum / total);
     }
     if (args.lse && threadIdx.x == 0) *args.lse.at(batch, head, token) = log_sum_exp(peak, total, args.rate);

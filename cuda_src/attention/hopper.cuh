@@ -1,7 +1,7 @@
 // out = softmax(score(q k')) v with wgmma and TMA. One persistent block on each SM.
 //
 // Warpgroup 0 loads: one warp q and k, another v. Each of the others owns 64 rows. A consumer starts tile j's
-// q k' and tile j - 1's p v together and takes tile j's softmax while the second runs. The consumers also
+// q k' and tile j - 1's p v together and begins tile j's softmax while the second runs. The consumers also
 // take turns to start their products, so that the tensor cores serve one while the others do softmax.
 //
 // Options: those of problem.cuh; kStages, kQueryStages, kSharedBytes.
@@ -29,9 +29,11 @@ template <class C>
 struct Hopper {
     using T = typename C::T;
     static constexpr int kConsumers = C::kRows / 64, kThreads = (1 + kConsumers) * ptx::kWarpgroupSize;
-    static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32, kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+    static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32,
+                         kConsumerRegisters = kConsumers == 2 ? 232 : 160;
     static constexpr int kTurnBarrier = 1;  // And those after it: a consumer may start its products.
-    static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= 65536 / kThreads / 8 * 8 * (1 + kConsumers));
+    static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <=
+                  65536 / kThreads / 8 * 8 * (1 + kConsumers));
     static_assert(kConsumers == 2 || kConsumers == 3);
 
     template <int kCount>
@@ -53,7 +55,8 @@ struct Hopper {
     INLINE void for_each_job(Visit visit) const {
         for (int share = blockIdx.x, second = 0; share < args.shares;) {
             int rest = share;
-            const int from_start = args.shares_per_head.split_off(rest), from_end = args.tiles - 1 - from_start;
+            const int from_start = args.shares_per_head.split_off(rest),
+                      from_end = args.tiles - 1 - from_start;
             const Job job = args.problem.job(second ? from_start : from_end, rest);
             second = args.mirrored && !second && from_start < from_end;
             if (!second) share += gridDim.x;
@@ -63,7 +66,8 @@ struct Hopper {
 
     template <class AnyTile>
     static INLINE void load(AnyTile& tile, const TensorMap& map, ptx::Corner corner, ptx::Barrier& landed) {
-        UNROLLED_FOR (int panel = 0; panel < AnyTile::kPanels; panel++, corner.column += AnyTile::kPanelColumns) {
+        UNROLLED_FOR (int panel = 0; panel < AnyTile::kPanels;
+                      panel++, corner.column += AnyTile::kPanelColumns) {
             ptx::tma_load(tile.box(panel), map, corner, landed);
         }
     }
@@ -79,7 +83,8 @@ struct Hopper {
         for_each_job([&](const Job& job) {
 #pragma unroll 1
             for (int step = 0; step < job.steps; step++, at.next()) {
-                load(shared.k[at.stage], args.k, key_corner(job, step), shared.k_ring.acquire(at, sizeof(shared.k[0])));
+                load(shared.k[at.stage], args.k, key_corner(job, step),
+                     shared.k_ring.acquire(at, sizeof(shared.k[0])));
                 if (step > 0) continue;
                 const ptx::Corner corner = {job.batch, job.first_head, job.query_offset + job.first_row, 0};
                 load(shared.q[q_at.stage], args.q, corner, shared.q_ring.acquire(q_at, sizeof(shared.q[0])));
@@ -125,9 +130,9 @@ struct Hopper {
         float s[C::kKeys / 2];
         u32 p[C::kKeys / 4];
 
-        INLINE void wait_for_turn() const { if (C::kTurns) ptx::named_sync(kTurnBarrier + me, 2 * ptx::kWarpgroupSize); }
+        INLINE void wait_for_turn() const { ptx::named_sync(kTurnBarrier + me, 2 * ptx::kWarpgroupSize); }
         INLINE void pass_turn() const {
-            if (C::kTurns) ptx::named_arrive(kTurnBarrier + (me + 1 == kConsumers ? 0 : me + 1), 2 * ptx::kWarpgroupSize);
+            ptx::named_arrive(kTurnBarrier + (me + 1 == kConsumers ? 0 : me + 1), 2 * ptx::kWarpgroupSize);
         }
 
         INLINE void start_scores() {
@@ -160,7 +165,7 @@ struct Hopper {
             ptx::wgmma_commit();
         }
         INLINE void finish_values(Strip<C>& strip) {
-            ptx::pin(s);  // The softmax stays ahead of the wait.
+            ptx::pin(s);
             ptx::wgmma_wait<0>();
             ptx::pin(strip.o);
             shared.v_ring.release(v_at.stage);
@@ -171,31 +176,7 @@ struct Hopper {
             UNROLLED_FOR (int i = 0; i < C::kKeys / 4; i++) p[i] = ptx::pack_pair<T>(s[2 * i], s[2 * i + 1]);
         }
 
-        INLINE void attend_in_order(Strip<C>& strip, const Job& job) {
-            shared.q_ring.wait_until_full(q_at);
-#pragma unroll 1
-            for (int step = 0, first_key = job.first_key; step < job.steps; step++, first_key += C::kKeys) {
-                strip.start_tile(first_key);
-                shared.k_ring.wait_until_full(k_at);
-                wait_for_turn();
-                start_scores();
-                pass_turn();
-                finish_scores<0>();
-                strip.weigh(s, first_key);
-                strip.rescale();
-                round_weights();
-                start_values(strip);
-                ptx::wgmma_wait<0>();
-                ptx::pin(strip.o);
-                shared.v_ring.release(v_at.stage);
-                v_at.next();
-            }
-            shared.q_ring.release(q_at.stage);
-            q_at.next();
-        }
-
         INLINE void attend(Strip<C>& strip, const Job& job) {
-            if constexpr (!C::kOverlap) return attend_in_order(strip, job);
             strip.start_tile(job.first_key);
             shared.q_ring.wait_until_full(q_at);
             shared.k_ring.wait_until_full(k_at);

@@ -35,7 +35,8 @@ struct Portable {
         for (int i = threadIdx.x; i < C::kRows * kChunks; i += kThreads) {
             const int row = i / kChunks, channel = i % kChunks * kChunk;
             const Query query = args.problem.query(job, row);
-            ptx::copy_async<16>(shared.q.address(row, channel), args.q.at(query.batch, query.head, query.token) + channel,
+            ptx::copy_async<16>(shared.q.address(row, channel),
+                                args.q.at(query.batch, query.head, query.token) + channel,
                                 clamp(args.problem.dim - channel, 0, kChunk) * sizeof(T));
         }
     }
@@ -45,8 +46,10 @@ struct Portable {
         const int first = job.first_key + step * C::kKeys, keys = job.keys - first, dim = args.problem.dim;
         const auto load = [&](auto whole) {
             const int token = job.key_offset + first;
-            shared.k[stage].template copy_async<kThreads, whole>(args.k.at(job.key_batch, job.key_head, token), args.k.stride[2], keys, dim);
-            shared.v[stage].template copy_async<kThreads, whole>(args.v.at(job.key_batch, job.key_head, token), args.v.stride[2], keys, dim);
+            shared.k[stage].template copy_async<kThreads, whole>(
+                args.k.at(job.key_batch, job.key_head, token), args.k.stride[2], keys, dim);
+            shared.v[stage].template copy_async<kThreads, whole>(
+                args.v.at(job.key_batch, job.key_head, token), args.v.stride[2], keys, dim);
         };
         if (step < job.steps) {
             if (keys >= C::kKeys && dim == kColumns) {
@@ -60,13 +63,16 @@ struct Portable {
 
     INLINE void attend(Strip<C> (&strips)[kStrips], int first_row) const {
         Products products;
-        load_queries();
+#pragma unroll 1
         for (int step = 0; step < C::kStages - 1; step++) load_keys(step, step);
-        ptx::wait_for_copies<C::kStages - 2>();
+        load_queries();
+        ptx::commit_copies();
+        ptx::wait_for_copies<0>();
         __syncthreads();
         products.begin(shared.q, first_row);
 
-        for (int step = 0, stage = 0; step < job.steps; step++, stage = stage + 1 == C::kStages ? 0 : stage + 1) {
+        for (int step = 0, stage = 0; step < job.steps;
+             step++, stage = stage + 1 == C::kStages ? 0 : stage + 1) {
             load_keys(step + C::kStages - 1, stage == 0 ? C::kStages - 1 : stage - 1);
             const int first_key = job.first_key + step * C::kKeys;
             typename Products::Scores s = {};
@@ -92,13 +98,15 @@ struct Portable {
 };
 
 template <class C>
-__global__ void __launch_bounds__(Portable<C>::kThreads) portable(const __grid_constant__ PortableArgs<C> args) {
+__global__ void __launch_bounds__(Portable<C>::kThreads)
+    portable(const __grid_constant__ PortableArgs<C> args) {
     using Block = Portable<C>;
     static_assert(Block::kStrips == 1 || Block::kStrips == 2);
     int rest = blockIdx.x;
     const int tile = args.tiles.value - 1 - args.tiles.split_off(rest);  // If causal, the longest first.
     ptx::wait_for_previous_launch();
-    const Block block = {args, dynamic_shared<typename Block::Shared, C::kSharedBytes>(), args.problem.job(tile, rest)};
+    const Block block = {args, dynamic_shared<typename Block::Shared, C::kSharedBytes>(),
+                         args.problem.job(tile, rest)};
     if (block.job.rows <= 0) return;
     if constexpr (Block::kStrips == 1) {
         block.template run<0>();

@@ -4,7 +4,8 @@
 // short queries still fill it and keys are read once. With kSplit, each tile's keys are shared out among
 // several jobs, which leave their sums for combine.cuh.
 //
-// Options: T; kDim, the head dim rounded up to 16; kRows and kKeys, the tile; Mask; Score; kSplit.
+// Options: T; kDim, the head dim rounded up to 16; kRows and kKeys, the tile; Mask; Score; kSplit;
+// kLag (see softmax.cuh).
 #pragma once
 #include "attention/masks.cuh"
 #include "attention/sam_scores.cuh"
@@ -46,7 +47,9 @@ struct Problem {
         job.key_head = group.quotient(job.first_head);
         int sequence = job.batch = rest;
         if (packing.cu_seqlens) {
-            const auto first_tile = [&](int n) { return packing.boundary(n) * packed_heads.value / C::kRows + n; };
+            const auto first_tile = [&](int n) {
+                return packing.boundary(n) * packed_heads.value / C::kRows + n;
+            };
             sequence = packing.find(tile, first_tile);
             tile -= first_tile(sequence);
             job.query_offset = packing.boundary(sequence);

@@ -16,7 +16,9 @@ struct SamBias {
     float scale;
 
     // Entries 0 of a query's tables, from which the others are counted backwards.
-    INLINE const float* rows_of(const Query& q) const { return by_row.at(q.batch, q.head, q.token) + height - 1; }
+    INLINE const float* rows_of(const Query& q) const {
+        return by_row.at(q.batch, q.head, q.token) + height - 1;
+    }
     INLINE const float* columns_of(const Query& q) const {
         return by_column.at(q.batch, q.head, q.token) + width.value - 1;
     }
@@ -50,12 +52,14 @@ struct AlignedSamBias : SamBias {
             }
         }
         INLINE float operator()(float dot, Key key) const {
+            const float partial = fmaf(dot, bias.scale, of_column[key.column / 8 % kPeriod][key.column % 2]);
+            if constexpr (kKeys == kWidth) return partial;
             // The eight columns of the four lanes may straddle two grid rows.
             const int y = key.column / kWidth, y_of_last_lane = (key.column + 6) / kWidth;
             const bool is_in_next_row = key.column + ptx::lane() % 4 * 2 >= y_of_last_lane * kWidth;
-            const float row_bias = y != y_of_last_lane && is_in_next_row ? of_row[y_of_last_lane] : of_row[y];
-            return fmaf(dot, bias.scale, of_column[key.column / 8 % kPeriod][key.column % 2]) + row_bias;
+            return partial + (y != y_of_last_lane && is_in_next_row ? of_row[y_of_last_lane] : of_row[y]);
         }
+        INLINE float shift() const { return kKeys == kWidth ? of_row[0] : -0.f; }
     };
 
     INLINE Row row(const Query& query) const {

@@ -2,8 +2,11 @@
 //
 // A score is a struct of launch arguments with `row(query)`, which returns a thread's view of one query:
 //
-//     void start_tile(int first_key);             optional work for a tile of keys, done while q . k is pending
-//     float operator()(float dot, Key key) const;
+//     void start_tile(int first_key);             optional work for a tile of keys, done while q . k is
+//     pending float operator()(float dot, Key key) const; float shift() const;                        a term
+//     for the whole tile, which costs nothing for each score
+//
+// `plain_row` makes such a view from the middle function alone.
 #pragma once
 #include "common/pack.cuh"
 #include "ptx/warp.cuh"
@@ -23,10 +26,10 @@ struct Key {
     int column;  // In the tile, less this lane's 2 (lane % 4): a compile-time constant.
 };
 
-// For scores with nothing to do at the start of a tile.
 template <class Function>
 struct PlainRow : Function {
     INLINE void start_tile(int) {}
+    INLINE float shift() const { return -0.f; }  // Adding this zero, unlike +0, compiles to nothing.
 };
 template <class Function>
 INLINE PlainRow<Function> plain_row(Function function) {

@@ -16,21 +16,22 @@ struct Softmax {
     float sum[2] = {};  // Over this lane's columns.
     float rescale[2];   // Of the earlier tiles, after the latest `update`.
 
-    // Turns a tile's scores, laid out as accumulators, into weights.
+    // Turns a tile's scores, laid out as accumulators, into weights. Row r's are s + shift[r].
     template <int N>
-    INLINE void update(float (&s)[N], float rate) {
+    INLINE void update(float (&s)[N], const float (&shift)[2], float rate) {
         float subtracted[2], offset[2];
         bool subtracts[2];
         UNROLLED_FOR (int r = 0; r < 2; r++) {
-            const float old_peak = peak[r], highest = row_max(s, r);
+            const float old_peak = peak[r], highest = row_max(s, r) + shift[r];
             // Weights may grow to 2^kLag before the peak follows, which makes most rescaling unnecessary.
             peak[r] = (highest - old_peak) * rate > kLag ? highest : old_peak;
             const float finite_peak = peak[r] == -kInfinity ? 0.f : peak[r];
             rescale[r] = ptx::exp2((old_peak - finite_peak) * rate);
-            // One multiply-add gives the exponent, but rate * peak is rounded, so it must be small.
-            subtracts[r] = kExact || fabsf(finite_peak * rate) > 256.f;
-            subtracted[r] = subtracts[r] ? finite_peak : 0.f;
-            offset[r] = subtracts[r] ? 0.f : -finite_peak * rate;
+            // One multiply-add gives the exponent, but rate * level is rounded, so it must be small.
+            const float level = finite_peak - shift[r];
+            subtracts[r] = kExact || fabsf(level * rate) > 256.f;
+            subtracted[r] = subtracts[r] ? level : 0.f;
+            offset[r] = subtracts[r] ? 0.f : -level * rate;
             sum[r] *= rescale[r];
         }
         if (kExact || __any_sync(kWholeWarp, subtracts[0] || subtracts[1])) {

@@ -25,7 +25,8 @@ struct Strip {
           job(job),
           first_row(first_row),
           seen_by_all{problem.visible(job, first_row + 15).begin, problem.visible(job, first_row).end},
-          score_rows{problem.score.row(problem.query(job, row(0))), problem.score.row(problem.query(job, row(1)))} {}
+          score_rows{problem.score.row(problem.query(job, row(0))),
+                     problem.score.row(problem.query(job, row(1)))} {}
 
     INLINE void start_tile(int first_key) {
         UNROLLED_FOR (ScoreRow& score : score_rows) score.start_tile(first_key);
@@ -48,7 +49,7 @@ struct Strip {
                 }
             }
         }
-        softmax.update(s, problem.rate);
+        softmax.update(s, {score_rows[0].shift(), score_rows[1].shift()}, problem.rate);
     }
 
     INLINE void rescale() { softmax.rescale_earlier(o); }
@@ -82,7 +83,8 @@ struct Strip {
             const float low[] = {d[0] * factor, d[1] * factor}, high[] = {d[4] * factor, d[5] * factor};
             if constexpr (kIsHalf<Out>) {
                 // Neighbouring lanes swap a pair, so that a quad writes a whole sector of 32 bytes.
-                const u32 pairs[] = {ptx::pack_pair<Out>(low[0], low[1]), ptx::pack_pair<Out>(high[0], high[1])};
+                const u32 pairs[] = {ptx::pack_pair<Out>(low[0], low[1]),
+                                     ptx::pack_pair<Out>(high[0], high[1])};
                 const bool is_odd = quarter % 2;
                 const u32 received = __shfl_xor_sync(kWholeWarp, is_odd ? pairs[0] : pairs[1], 1);
                 const Pack<Out, 4> four = {{is_odd ? received : pairs[0], is_odd ? pairs[1] : received}};

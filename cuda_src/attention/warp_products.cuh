@@ -11,12 +11,14 @@ struct TensorCoreProducts {
     using T = typename C::T;
     using Scores = float[kStrips][C::kKeys / 2];
     static constexpr int kSlices = C::kDim / 16;
-    static constexpr bool kHoldsQueries = C::kHoldsQueries;  // In registers, rather than reading them each step.
+    static constexpr bool kHoldsQueries =
+        C::kHoldsQueries;  // In registers, rather than reading them each step.
     u32 held[kStrips][kSlices][4];
 
     template <class Tile>
     INLINE void begin(const Tile& q, int first_row) {
-        UNROLLED_FOR (int slice = 0; slice < kSlices && kHoldsQueries; slice++) load_queries(q, first_row, slice);
+        UNROLLED_FOR (int slice = 0; slice < kSlices && kHoldsQueries; slice++)
+            load_queries(q, first_row, slice);
     }
 
     template <class QueryTile, class KeyTile>
@@ -47,7 +49,8 @@ struct TensorCoreProducts {
   private:
     template <class Tile>
     INLINE void load_queries(const Tile& q, int first_row, int slice) {
-        UNROLLED_FOR (int i = 0; i < kStrips; i++) q.template load_a<false>(held[i][slice], first_row + 16 * i, slice);
+        UNROLLED_FOR (int i = 0; i < kStrips; i++)
+            q.template load_a<false>(held[i][slice], first_row + 16 * i, slice);
     }
     static INLINE void multiply(float* d, const u32 (&a)[4], const u32 (&b)[4]) {
         ptx::mma<T>(d, a, b[0], b[1]);
@@ -67,7 +70,8 @@ struct FloatProducts {
 #pragma unroll 2
         for (int channel = 0; channel < C::kDim; channel += 4) {
             float query[2][4], key[4];
-            UNROLLED_FOR (int r = 0; r < 2; r++) load_run<4>(query[r], q.at(first_row + ptx::lane() / 4 + 8 * r, channel));
+            UNROLLED_FOR (int r = 0; r < 2; r++)
+                load_run<4>(query[r], q.at(first_row + ptx::lane() / 4 + 8 * r, channel));
             UNROLLED_FOR (int j = 0; j < C::kKeys / 4; j++) {
                 load_run<4>(key, k.at(j / 2 * 8 + ptx::lane() % 4 * 2 + j % 2, channel));
                 UNROLLED_FOR (int r = 0; r < 2; r++) {
@@ -84,7 +88,8 @@ struct FloatProducts {
         for (int owner = 0; owner < 4; owner++) {  // The lane of the quad that holds these weights.
             UNROLLED_FOR (int j = 0; j < C::kKeys / 4; j++) {
                 float weight[2], value[2];
-                UNROLLED_FOR (int r = 0; r < 2; r++) weight[r] = __shfl_sync(kWholeWarp, s[0][j / 2 * 4 + 2 * r + j % 2], owner, 4);
+                UNROLLED_FOR (int r = 0; r < 2; r++)
+                    weight[r] = __shfl_sync(kWholeWarp, s[0][j / 2 * 4 + 2 * r + j % 2], owner, 4);
                 UNROLLED_FOR (int channel = 0; channel < C::kDim; channel += 8) {
                     load_run<2>(value, v.at(j / 2 * 8 + 2 * owner + j % 2, channel + ptx::lane() % 4 * 2));
                     float* o = strips[0].o + channel / 2;

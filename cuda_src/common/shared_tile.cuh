@@ -88,7 +88,8 @@ struct alignas(8 * kWidth) SharedTile {
     INLINE void clear_rows_from(int first) {
         UNROLLED_FOR (int panel = 0; panel < kPanels; panel++) {
             uint4* chunks = reinterpret_cast<uint4*>(bytes + panel * kRows * kWidth);
-            for (int i = first * kWidth / 16 + ptx::lane(); i < kRows * kWidth / 16; i += kWarpSize) chunks[i] = {};
+            for (int i = first * kWidth / 16 + ptx::lane(); i < kRows * kWidth / 16; i += kWarpSize)
+                chunks[i] = {};
         }
     }
 

@@ -43,7 +43,7 @@ struct Sequences {
         Block block = {};
         const int count = packing.count, tokens = packing.tokens;
         int index, begin = 0, end = tokens;
-        if (packing.cu_seqlens) {
+        if (packing.cu_seqlens) [[unlikely]] {
             const auto first_slot = [&](int n) { return packing.boundary(n) / kSteps + n * slots.value; };
             block.sequence = packing.find(slot, first_slot);
             index = slot - first_slot(block.sequence);

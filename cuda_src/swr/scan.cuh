@@ -32,7 +32,8 @@ struct ForwardScan {
     float y[kChannels] = {}, w[kChannels] = {};
 
     INLINE void resume(const State& state, const Block& block, int head, int channel, int passes) {
-        if (!state.before || !block.opens || block.read.empty()) return;
+        if (!state.before || !block.opens || block.read.empty()) [[likely]]
+            return;
         UNROLLED_FOR (int c = 0; c < kChannels; c++) {
             const float old_y = *state.before.at(block.sequence, 0, head, channel + c);
             const float old_w = *state.before.at(block.sequence, 1, head, channel + c);
@@ -66,7 +67,8 @@ struct ForwardScan {
     }
 
     INLINE void suspend(const State& state, const Block& block, int head, int channel) const {
-        if (!state.before || !block.closes || block.read.empty()) return;
+        if (!state.before || !block.closes || block.read.empty()) [[likely]]
+            return;
         UNROLLED_FOR (int c = 0; c < kChannels; c++) {
             *state.after.at(block.sequence, 0, head, channel + c) = y[c];
             *state.after.at(block.sequence, 1, head, channel + c) = w[c];

@@ -16,7 +16,7 @@ struct Place {
     // and so a wait for it, before the later loads have been issued.
     template <class Visit>
     INLINE void for_each_step(Steps steps, Visit visit) const {
-        if (steps.whole()) {
+        if (steps.whole()) [[likely]] {
             walk(visit);
         } else {
             for_some_steps(steps, visit);
@@ -78,7 +78,7 @@ struct TimeMajorTile {
     Row rows[kChannels] = {};
 
     INLINE void load(Place<const T> from, Steps steps) {
-        if (is_vectorized(from, steps)) {
+        if (is_vectorized(from, steps)) [[likely]] {
             UNROLLED_FOR (int c = 0; c < kChannels; c++)
                 rows[c] = Row::load(from.origin + c * from.channel_stride);
         } else if (!steps.empty()) {
@@ -86,7 +86,7 @@ struct TimeMajorTile {
         }
     }
     INLINE void store(Place<T> to, Steps steps) const {
-        if (is_vectorized(to, steps)) {
+        if (is_vectorized(to, steps)) [[likely]] {
             UNROLLED_FOR (int c = 0; c < kChannels; c++) rows[c].store(to.origin + c * to.channel_stride);
         } else if (!steps.empty()) {
             for_each_element(to, steps, [&](int t, int c, T* at) { *at = rows[c].raw(t); });

@@ -8,7 +8,7 @@ from cuspear.runtime.tensor import Tensor
 # By whether time is the contiguous axis.
 FORWARD = {
     False: Patch(channels=8, columns=16, rows=8, resident=4),
-    True: Patch(channels=2, columns=1, rows=64, resident=16, time_major=True),
+    True: Patch(channels=2, columns=1, rows=64, resident=12, time_major=True),
 }
 BACKWARD = {
     False: Patch(channels=4, columns=16, rows=12, resident=2, backward=True),

@@ -74,10 +74,14 @@ def plan_flash(
         score = flash_parts.masked(mask.broadcast_to((*q.shape[:3], k.shape[2])), scale)
     else:
         score = flash_parts.scaled(scale)
-    plan_attention(plan, out, lse, Attention(q, k, v, flash_parts.window_mask(*window), score, cu_seqlens, kv_lengths))
+    plan_attention(
+        plan, out, lse, Attention(q, k, v, flash_parts.window_mask(*window), score, cu_seqlens, kv_lengths)
+    )
 
 
-def plan_attention(plan: Plan, out: Tensor, lse: Tensor | None, call: Attention, tile: Tile | None = None) -> None:
+def plan_attention(
+    plan: Plan, out: Tensor, lse: Tensor | None, call: Attention, tile: Tile | None = None
+) -> None:
     """Any variant. `tile` overrides the plan's own choice."""
     if out.size == 0:
         return
@@ -96,12 +100,18 @@ def plan_attention(plan: Plan, out: Tensor, lse: Tensor | None, call: Attention,
     parts = plan.empty((batch, heads, tokens, tile.splits * work.dim), F32)
     part_statistics = plan.empty((batch, heads, tokens, tile.splits * 2), F32)
     _attend(plan, parts, part_statistics, call, tile, work)
-    warps = 16 if tile.splits > 16 else 2
+    per_warp = flash_tiling.MAX_SPLITS // 32
     with staged_output(plan, out, lambda x: dim == 1 or x.strides[-1] == 1) as target:
         plan.launch(
-            Kernel("attention/combine.cuh", "attention::combine", T=out.dtype, kDim=work.dim, kWarps=warps),
+            Kernel(
+                "attention/combine.cuh",
+                "attention::combine",
+                T=out.dtype,
+                kDim=work.dim,
+                kSplitsPerWarp=per_warp,
+            ),
             grid=batch * heads * tokens,
-            block=32 * warps,
+            block=32 * ceil_div(tile.splits, per_warp),
             out=target,
             lse=statistics,
             parts=parts,
@@ -161,13 +171,21 @@ def _launch_hopper(
     repeats: int,
 ) -> None:
     # A second buffer, if it fits, lets the next tile's queries arrive early.
-    query_stages = 2 if flash_tiling.shared_bytes(tile, work, 2) + BARRIER_BYTES <= plan.target.shared_bytes else 1
+    query_stages = (
+        2 if flash_tiling.shared_bytes(tile, work, 2) + BARRIER_BYTES <= plan.target.shared_bytes else 1
+    )
     shared_bytes = flash_tiling.shared_bytes(tile, work, query_stages) + BARRIER_BYTES
     mirrored = flash_tiling.is_mirrored(tile, work, plan.target)
     shares_per_head = ceil_div(tiles, 2) if mirrored else tiles
     q, k, v = (staged_input(plan, x, can_map) for x in (call.q, call.k, call.v))
     plan.launch(
-        Kernel("attention/hopper.cuh", "attention::hopper", **options, kQueryStages=query_stages, kSharedBytes=shared_bytes, kTurns=tile.turns, kOverlap=tile.overlap),
+        Kernel(
+            "attention/hopper.cuh",
+            "attention::hopper",
+            **options,
+            kQueryStages=query_stages,
+            kSharedBytes=shared_bytes,
+        ),
         grid=min(shares_per_head * repeats, plan.target.sm_count),
         block=(1 + tile.rows // 64) * WARPGROUP,
         shared_bytes=shared_bytes,
@@ -195,7 +213,14 @@ def _launch_portable(
     shared_bytes = flash_tiling.shared_bytes(tile, work)
     q, k, v = (staged_input(plan, x, Tensor.is_vectorized) for x in (call.q, call.k, call.v))
     plan.launch(
-        Kernel("attention/portable.cuh", "attention::portable", **options, kWarps=tile.warps, kHoldsQueries=tile.holds, kSharedBytes=shared_bytes),
+        Kernel(
+            "attention/portable.cuh",
+            "attention::portable",
+            **options,
+            kWarps=tile.warps,
+            kHoldsQueries=tile.holds_queries,
+            kSharedBytes=shared_bytes,
+        ),
         grid=tiles * repeats,
         block=32 * tile.warps,
         shared_bytes=shared_bytes,

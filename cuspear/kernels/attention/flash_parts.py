@@ -28,7 +28,9 @@ class Mask(NamedTuple):
 def window_mask(before: int | None = None, after: int | None = None) -> Mask:
     sides = [UNLIMITED if n is None else min(n, UNLIMITED) for n in (before, after)]
     fields = dict(zip(("before", "after"), sides, strict=True))
-    return Mask("attention::Window", fields, sum(sides) + 1, is_triangular=(before is None) != (after is None))
+    return Mask(
+        "attention::Window", fields, sum(sides) + 1, is_triangular=(before is None) != (after is None)
+    )
 
 
 def scaled(scale: float) -> Score:

@@ -10,7 +10,7 @@ from cuspear.runtime.target import HOPPER, PORTABLE, Target
 PADDED_DIMS = (32, 64, 80, 96, 128, 192, 256)
 SM_SHARED_BYTES = 226 * 1024  # Of an H100, less what each block reserves.
 MIN_KEYS_PER_SPLIT = 256  # Fewer do not repay the launch that joins them.
-MAX_SPLITS = 256
+MAX_SPLITS = 128
 
 Choice = TypeVar("Choice")
 
@@ -24,29 +24,35 @@ class Tile:
     stages: int = 2
     packed_heads: int = 1  # Portable only; see cuda_src/attention/problem.cuh.
     splits: int = 1
-    lag: int = 0
-    turns: bool = True
-    overlap: bool = True
-    holds: bool = False
+    lag: int = 0  # See cuda_src/attention/softmax.cuh. It pays where the output has many registers.
+    holds_queries: bool = False  # Portable only: in registers.
+    cost: float = 1.0  # Measured time for each score, beside the other tiles for its dim.
 
 
 # By the largest padded dim that each serves. Scores, weights and outputs must fit a thread's registers:
 # about 128 of them with 192 rows, and 200 with 128. Among several, the one that fills the card best is taken.
 HOPPER_TILES = {
-    64: (Tile(HOPPER, 192, 128, stages=3), Tile(HOPPER, 128, 128, stages=3)),
-    128: (Tile(HOPPER, 128, 128),),
-    192: (Tile(HOPPER, 128, 96),),
-    256: (Tile(HOPPER, 128, 80),),
+    64: (
+        Tile(HOPPER, 192, 128, stages=3),
+        Tile(HOPPER, 128, 192, stages=3, cost=1.07),
+        Tile(HOPPER, 128, 128, stages=3, cost=1.18),
+    ),
+    128: (Tile(HOPPER, 128, 128, lag=8),),
+    192: (Tile(HOPPER, 128, 96, lag=8),),
+    256: (Tile(HOPPER, 128, 80, lag=8),),
 }
 # Two strips for each warp halve the reads of shared memory, where registers allow them.
 PORTABLE_TILES = {
-    64: Tile(PORTABLE, 128, 64, stages=3, holds=True),
+    64: Tile(PORTABLE, 128, 64, stages=3, holds_queries=True),
     128: Tile(PORTABLE, 128, 64),
-    256: Tile(PORTABLE, 64, 32, holds=True),
+    256: Tile(PORTABLE, 64, 32, lag=8),
 }
-SHORT_TILES = {128: Tile(PORTABLE, 64, 64, holds=True), 256: PORTABLE_TILES[256]}
+SHORT_TILES = {128: Tile(PORTABLE, 64, 64, holds_queries=True), 256: PORTABLE_TILES[256]}
 # Blocks of one warp, four or more to an SM, each with two tiles of the cache on their way.
-DECODE_TILES = {128: Tile(PORTABLE, 16, 32, warps=1, stages=3, holds=True), 256: Tile(PORTABLE, 16, 16, warps=1, stages=3)}
+DECODE_TILES = {
+    128: Tile(PORTABLE, 16, 32, warps=1, stages=3, holds_queries=True),
+    256: Tile(PORTABLE, 16, 16, warps=1, stages=3),
+}
 FLOAT_TILES = {128: Tile(PORTABLE, 64, 32), 256: Tile(PORTABLE, 32, 16, warps=2)}
 
 
@@ -83,7 +89,9 @@ def shared_bytes(tile: Tile, work: Workload, query_stages: int = 1) -> int:
 
 def choose_tile(work: Workload, target: Target) -> Tile:
     tile = target.pinned.get("flash") or _unsplit_tile(work, target)
-    resident = 1 if tile.kernel == HOPPER else min(SM_SHARED_BYTES // shared_bytes(tile, work), 16 // tile.warps)
+    resident = (
+        1 if tile.kernel == HOPPER else min(SM_SHARED_BYTES // shared_bytes(tile, work), 16 // tile.warps)
+    )
     splits = min(resident * target.sm_count // work.tiles(tile), work.keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS)
     return replace(tile, splits=max(splits, 1)) if tile.splits == 1 else tile
 
@@ -110,7 +118,9 @@ def _hopper_time(tile: Tile, work: Workload, target: Target) -> float:
     shares = work.sequences * work.heads * ceil_div(work.queries, together * tile.rows)
     rows = ceil_div(shares, target.sm_count) * together * tile.rows
     keys = work.keys + (2 * tile.rows if work.is_triangular or work.keys < work.queries else 0)
-    return rows * keys * (0.87 if tile.rows == 192 else 1)  # A third warpgroup hides more of the softmax.
+    return (
+        rows * (ceil_div(keys, tile.keys) + 1) * tile.keys * tile.cost
+    )  # A job starts and ends in one step.
 
 
 def _for_dim(table: dict[int, Choice], work: Workload) -> Choice:

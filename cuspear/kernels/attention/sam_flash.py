@@ -49,7 +49,7 @@ def plan_sam_flash(
     call = Attention(q, k, v, flash_parts.window_mask(), Score("attention::SamBias", fields))
     tile = flash_tiling.choose_tile(call.workload(), plan.target)
     if aligned := _aligned_tile(tile, width, call.workload().dim):
-        tile = tile if "flash" in plan.target.pinned else aligned
+        tile = plan.target.pinned.get("flash", aligned)
         call = replace(call, score=Score(f"attention::AlignedSamBias<{width}, {tile.keys}>", fields))
     plan_attention(plan, out, None, call, tile)
 
@@ -70,9 +70,12 @@ def _bias_terms(plan: Plan, q: Tensor, table: Tensor, grid: tuple[int, int], axi
 
 def _aligned_tile(tile: Tile, width: int, dim: int) -> Tile | None:
     """A tile like `tile` that holds whole rows of the grid and has registers to spare for their bias."""
-    keys = tile.keys // math.lcm(width, 16) * math.lcm(width, 16)
+    unit = math.lcm(width, 16)
+    keys = min(tile.keys, 128) // unit * unit
     if keys == 0 or width % 2 or width < 8 or dim > 128:
         return None
     if math.lcm(width, 8) // 2 + 2 * keys // width > MAX_BIAS_REGISTERS:
         return None
+    if tile.rows == 192 and unit == width <= 64 < 2 * width:
+        return replace(tile, keys=width, stages=4)  # One grid row at a time leaves room for three warpgroups.
     return replace(tile, rows=min(tile.rows, 128 if tile.kernel == HOPPER else 64), keys=keys)

@@ -51,8 +51,8 @@ HOPPER_TILES = (
     Tile(128, 128, take_turns=True, cluster_m=2),
     Tile(128, 192),
     Tile(128, 128),
-    Tile(64, 128),
     Tile(128, 64),
+    Tile(64, 128),
     Tile(64, 64),
 )
 PORTABLE_TILES = (Tile(128, 128), Tile(64, 64))
