@@ -11,6 +11,7 @@ from cuspear.arrays import asarray, asnumpy, randn, zeros
 from cuspear.capture import capture
 from cuspear.files import load, save
 from cuspear.ops.gemm import gemm, tensor_core_gemm, tensor_core_gemm_int8
+from cuspear.ops.kda import kda
 from cuspear.ops.linear import linear, linear_vjp
 from cuspear.ops.swr import swr, swr_state, swr_vjp
 from cuspear.runtime.devices import device_info
@@ -34,6 +35,7 @@ __all__ = [
     "float16",
     "float32",
     "gemm",
+    "kda",
     "linear",
     "linear_vjp",
     "load",

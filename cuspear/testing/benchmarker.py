@@ -12,7 +12,7 @@ from cuspear.runtime.target import current_target
 from cuspear.testing.case import Benchmark, Inputs, Outputs
 from cuspear.testing.compilation import compile_kernels
 from cuspear.testing.draws import TiledDraw
-from cuspear.testing.oracle import Verdict, expected_outputs, explain, judge, on_host
+from cuspear.testing.oracle import Verdict, expected_outputs, explain, judge_case, on_host
 from cuspear.testing.workers import ORACLE_THREADS, Track, thread_pool, untracked
 
 Sample = tuple[Inputs, Outputs]
@@ -97,6 +97,6 @@ def _check(benchmark: Benchmark, inputs: Inputs, outputs: Outputs) -> Verdict:
         expected = expected_outputs(benchmark.case, inputs)
         if benchmark.timed:
             expected = {name: value for name, value in expected.items() if name in outputs}
-        return judge(outputs, expected, benchmark.case.tolerance)
+        return judge_case(benchmark.case, outputs, expected)
     except Exception as error:
         return Verdict(problems=[explain(error)])

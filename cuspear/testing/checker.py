@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
+from cuspear.profiler import trace
 from cuspear.runtime import memory, raw
 from cuspear.runtime import target as settings
 from cuspear.runtime.devices import CPU, device_info, resolve_device
@@ -12,7 +13,7 @@ from cuspear.runtime.target import Target
 from cuspear.testing.case import Case, Inputs, Outputs
 from cuspear.testing.compilation import checked_targets, compile_kernels
 from cuspear.testing.draws import HostDraw
-from cuspear.testing.oracle import Verdict, expected_outputs, explain, judge, on_host
+from cuspear.testing.oracle import Verdict, expected_outputs, explain, judge_case, on_host
 from cuspear.testing.workers import ORACLE_THREADS, Track, thread_pool, untracked
 
 # The guard bands of what the second run allocates. If all were poison, a kernel that overran both its input
@@ -91,7 +92,7 @@ def _solve(case: Case) -> Solved:
 def _check_on_cpu(case: Case) -> Verdict:
     try:
         inputs, expected = _solve(case)
-        return judge(on_host(case.run(**inputs)), expected, case.tolerance)
+        return judge_case(case, on_host(case.run(**inputs)), expected)
     except Exception as error:
         return Verdict(problems=[explain(error)])
 
@@ -102,7 +103,7 @@ def _check_on_gpu(case: Case, oracle: Future[Solved], target: Target, device: st
         with settings.backend(target.backend), settings.planned_for(target.sm_count):
             first, breaches = _run_guarded(case, inputs, device, POISON)
             second, later_breaches = _run_guarded(case, inputs, device, OTHER_BAND)
-        verdict = judge(first, expected, case.tolerance)
+        verdict = judge_case(case, first, expected)
         verdict.problems += breaches or later_breaches
         for name, output in first.items():
             if output.tobytes() != second[name].tobytes():
@@ -116,6 +117,9 @@ def _run_guarded(case: Case, inputs: Inputs, device: str, band: int) -> tuple[Ou
     guarded = GuardedMemory()
     with guarded.allocating():
         uploaded = {name: memory.upload(array, device) for name, array in inputs.items()}
-    with guarded.allocating(band):
+    with guarded.allocating(band), trace() as launches:
         outputs = case.run(**uploaded)
-    return on_host(outputs), guarded.breaches()
+    problems = guarded.breaches()
+    if case.launches not in (None, len(launches)):
+        problems.append(f"there were {len(launches)} launches, and there should be {case.launches}")
+    return on_host(outputs), problems

@@ -68,6 +68,28 @@ def judge(outputs: Outputs, expected: Outputs, tolerance: float | None) -> Verdi
     return verdict
 
 
+def judge_case(case: Case, outputs: Outputs, expected: Outputs) -> Verdict:
+    """`judge`, and whatever else `case` asks of its outputs."""
+    verdict = judge(outputs, expected, case.tolerance)
+    if case.rms_tolerance is not None:
+        for name in verdict.deviations:
+            if (error := rms_error(outputs[name], expected[name])) > case.rms_tolerance:
+                verdict.problems.append(
+                    f"{name}: the RMS error is {error:.2g} of the RMS value, more than {case.rms_tolerance:.2g}"
+                )
+    if case.faults and not verdict.problems:
+        verdict.problems += case.faults(outputs)
+    return verdict
+
+
+def rms_error(got: Array, want: Array) -> float:
+    """The RMS error over the RMS value, where `want` is finite; infinite if there is no such ratio."""
+    finite = np.isfinite(want)
+    got, want = got[finite].astype(F64), want[finite].astype(F64)
+    error, value = float(np.linalg.norm(got - want)), float(np.linalg.norm(want))
+    return 0.0 if error == 0 else error / value if value and math.isfinite(error) else math.inf
+
+
 def _relative_errors(got: Array, want: Array) -> Array:
     """Each error over the largest finite value of `want`; infinite where there is no such ratio."""
     with np.errstate(all="ignore"):

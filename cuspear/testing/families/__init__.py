@@ -1,6 +1,8 @@
 """The table of cases: a file for each family of kernels."""
 
 from cuspear.testing.case import Family
-from cuspear.testing.families import array, gemm, phalanx, swr
+from cuspear.testing.families import array, gemm, kda, phalanx, swr
 
-FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in (array, swr, gemm, phalanx)}
+FAMILIES: dict[str, Family] = {
+    module.FAMILY.name: module.FAMILY for module in (array, swr, gemm, phalanx, kda)
+}
