@@ -1,6 +1,13 @@
-// Barriers: in shared memory, named, and across a cluster. The first and the last kind need sm_90.
+// Barriers: in shared memory, named, and across a cluster. Clusters and counting bytes need sm_90.
 #pragma once
 #include "ptx/address.cuh"
+
+// Before sm_90 a thread cannot sleep on a barrier, only poll it.
+#if __CUDA_ARCH__ >= 900
+#define CUSPEAR_BARRIER_WAIT "mbarrier.try_wait"
+#else
+#define CUSPEAR_BARRIER_WAIT "mbarrier.test_wait"
+#endif
 
 namespace cuspear::ptx {
 
@@ -33,12 +40,14 @@ struct Barrier {
     INLINE void wait(u32 parity) {
         asm volatile(
             "{ .reg .pred done;\n"
-            "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+            "AGAIN: " CUSPEAR_BARRIER_WAIT ".parity.shared::cta.b64 done, [%0], %1;\n"
             "@!done bra AGAIN; }" ::"r"(shared_address(this)),
             "r"(parity)
             : "memory");
     }
 };
+
+#undef CUSPEAR_BARRIER_WAIT
 
 // After Barrier::init, before the sync that lets other threads and TMA use the barriers.
 INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }

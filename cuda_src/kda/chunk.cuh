@@ -1,0 +1,72 @@
+// The delta rule, 16 tokens at a time. With e(i, j) the product of the decays of tokens j + 1 to i, and
+// q and k as given, before their norms:
+//
+//     N[i, j] = sum(k_i k_j e(i, j)), j < i         Qp_i = q_i e(i, -1)      Kr_j = k_j e(15, j)
+//     P[i, j] = sum(q_i k_j e(i, j)), j <= i        Kp_i = k_i e(i, -1)
+//     M = inverse(I + beta r^2 N) beta r            r and s: the diagonal factors that normalise k and q
+//
+//     U = M (V - r Kp S)        O = scale s (Qp S + P U)        S <- e(15, -1) S + Kr' U
+//
+// Only the last line needs the state S. The rest is a PreparedChunk, and chunks are prepared side by side.
+//
+// Layout: a warp is 8 quads of 4 lanes. Quad g holds tokens 2 g and 2 g + 1, so along a tensor-core
+// operand's token axis come the 8 even tokens and then the 8 odd ones. Along the channel axis, a slice of
+// 16 takes 4 neighbours from each lane of a quad, so that two slices are one 16-byte load.
+#pragma once
+#include "common/pack.cuh"
+#include "ptx/warp.cuh"
+
+namespace cuspear::kda {
+
+constexpr int kChunkTokens = 16;
+constexpr int kSliceChannels = 16;
+
+INLINE int quad() { return ptx::lane() / 4; }
+INLINE int quad_lane() { return ptx::lane() % 4; }
+
+// The first of this lane's four channels in a slice.
+INLINE int first_channel(int slice) { return slice / 2 * 32 + quad_lane() * 8 + slice % 2 * 4; }
+
+using Words = Run<u32, 4>;
+using Floats = Run<float, 4>;
+
+// Tensor cores cut a float off to tf32. This factor takes the bias out of that and leaves exact values exact,
+// in one instruction where rounding takes three.
+INLINE float before_tf32(float x) { return x * (1.f + 0x3p-13f); }
+
+// A matrix over a chunk's tokens. Its rows lie even tokens first, which spares bank conflicts.
+struct TokenMatrix {
+    Floats rows[2][kChunkTokens / 2][kChunkTokens / 4];
+
+    // This lane's part of the row of its even or odd token: columns 4 quad_lane() and on.
+    INLINE Floats& mine(int odd) { return rows[odd][quad()][quad_lane()]; }
+    INLINE const Floats& mine(int odd) const { return rows[odd][quad()][quad_lane()]; }
+    INLINE Floats* row(int token) { return rows[token % 2][token / 2]; }
+};
+
+template <int kKeyDim>
+struct PreparedChunk {
+    static constexpr int kSlices = kKeyDim / kSliceChannels;
+
+    Words queries[kSlices][kWarpSize], keys[kSlices][kWarpSize];  // Qp, Kp: each lane's B operands.
+    u32 written_keys[kSlices][4][kWarpSize];                      // Kr: 8 x 8 matrices, tokens down.
+    Floats decay[kKeyDim / 4];                                    // e(15, -1)
+    TokenMatrix solve, scores;                                    // M, P, ready for tf32.
+    Floats key_factors[kChunkTokens / 4];                         // r
+    Floats query_factors[kChunkTokens / 4];                       // scale s
+};
+
+// Consecutive tokens of one sequence.
+struct Span {
+    int batch, token, length;
+
+    INLINE int chunks() const { return ceil_div(length, kChunkTokens); }
+    // What is left from chunk `index` on; past the end, the length is 0 or less.
+    INLINE Span from_chunk(int index) const {
+        return {batch, token + index * kChunkTokens, length - index * kChunkTokens};
+    }
+    INLINE bool has_mine(int odd) const { return 2 * quad() + odd < length; }
+    INLINE int my_token(int odd) const { return token + 2 * quad() + odd; }
+};
+
+}  // namespace cuspear::kda

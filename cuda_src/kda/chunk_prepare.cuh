@@ -1,0 +1,220 @@
+// From the raw q, k, g and beta of one chunk and head to a PreparedChunk, by one warp.
+//
+// Options: T, kKeyDim; Gate, Beta, kChannelGates, and those of activations.cuh.
+#pragma once
+#include "kda/activations.cuh"
+#include "kda/chunk_scores.cuh"
+#include "ptx/address.cuh"
+#include "ptx/prefetch.cuh"
+
+namespace cuspear::kda {
+
+template <class C>
+struct ChunkInputs {
+    View<const typename C::T, 4> q, k;
+    View<const typename C::Gate, 4> g;  // With one channel, unless kChannelGates.
+    View<const typename C::Beta, 3> beta;
+    Activations<C> activations;
+    int group;  // Value heads for each key head.
+};
+
+// A head's dt_bias, in shared memory.
+template <class C>
+struct HeadBias {
+    alignas(16) float channels[C::kKeyDim];
+
+    // By the whole block, which must sync afterwards.
+    INLINE void load(const Activations<C>& activations, int head) {
+        for (int c = threadIdx.x; c < C::kKeyDim; c += blockDim.x) channels[c] = activations.bias(head, c);
+    }
+};
+
+// result = inverse(I + A) D, where `system` holds A below its diagonal and D on it; the two may be one.
+// Forward substitution, a column for each lane: a series in A would cancel badly on repeated keys.
+INLINE void solve_triangle(TokenMatrix& result, TokenMatrix& system) {
+    const int column = ptx::lane();
+    float x[kChunkTokens];
+    __syncwarp();
+    UNROLLED_FOR (int i = 0; i < kChunkTokens; i++) {
+        Floats row[kChunkTokens / 4];
+        UNROLLED_FOR (int part = 0; part <= i / 4; part++) row[part] = system.row(i)[part];
+        x[i] = i == column ? row[i / 4].values[i % 4] : 0.f;
+        UNROLLED_FOR (int j = 0; j < i; j++) x[i] -= row[j / 4].values[j % 4] * x[j];
+    }
+    __syncwarp();
+    if (column >= kChunkTokens) return;
+    UNROLLED_FOR (int i = 0; i < kChunkTokens; i++) {
+        result.row(i)[column / 4].values[column % 4] = before_tf32(x[i]);
+    }
+}
+
+template <class C>
+struct Preparer {
+    using T = typename C::T;
+    using Gate = typename C::Gate;
+    using Chunk = PreparedChunk<C::kKeyDim>;
+
+    const ChunkInputs<C>& inputs;
+    const HeadBias<C>& bias;
+    int head, key_head;
+    HeadGate<typename C::GateForm> gate;
+
+    INLINE Preparer(const ChunkInputs<C>& inputs, const HeadBias<C>& bias, int head)
+        : inputs(inputs),
+          bias(bias),
+          head(head),
+          key_head(head / inputs.group),
+          gate(inputs.activations.gate(head)) {}
+
+    // Starts to bring the first chunk of `span` into L2.
+    INLINE void prefetch(Span span) const {
+        const int row = ptx::lane() / 2;
+        if (row >= span.length) return;
+        prefetch_row(inputs.q.at(span.batch, span.token + row, key_head));
+        prefetch_row(inputs.k.at(span.batch, span.token + row, key_head));
+        if constexpr (C::kChannelGates) prefetch_row(inputs.g.at(span.batch, span.token + row, head));
+    }
+
+    // Prepares the first chunk of `span`. `scratch` is in shared memory, and may be chunk.solve.
+    INLINE void prepare(Chunk& chunk, TokenMatrix& scratch, Span span) const {
+        Token tokens[2] = {token(span, 0), token(span, 1)};
+        Raw next[2] = {tokens[0].load_next(), tokens[1].load_next()};
+        ChannelDecays decays[4];
+        if constexpr (!C::kChannelGates) {
+            decays[0] = ChannelDecays::of(tokens[0].head_decay(bias), tokens[1].head_decay(bias));
+            decays[1] = decays[2] = decays[3] = decays[0];
+        }
+
+        Scores<T> scores;
+#pragma unroll 1
+        for (int first = 0; first < Chunk::kSlices; first += 2) {
+            const Raw raw[2] = {next[0], next[1]};
+            if (first + 2 < Chunk::kSlices) {
+                UNROLLED_FOR (int odd = 0; odd < 2; odd++) next[odd] = tokens[odd].load_next();
+            }
+            UNROLLED_FOR (int half = 0; half < 2; half++) {
+                const int channel = first_channel(first) + 4 * half;
+                const Floats biases = *reinterpret_cast<const Floats*>(bias.channels + channel);
+                Slice q, k;
+                UNROLLED_FOR (int c = 0; c < 4; c++) {
+                    UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
+                        q.values[odd][c] = raw[odd].q[4 * half + c];
+                        k.values[odd][c] = raw[odd].k[4 * half + c];
+                    }
+                    if constexpr (C::kChannelGates) {
+                        decays[c] =
+                            ChannelDecays::of(tokens[0].gate.decay(raw[0].g[4 * half + c], biases.values[c]),
+                                              tokens[1].gate.decay(raw[1].g[4 * half + c], biases.values[c]));
+                    }
+                }
+                const Slice written = scores.add(q, k, decays);
+                store_slice(chunk, first + half, q, k, written);
+                if (quad() == 0) {
+                    chunk.decay[channel / 4] = {decays[0].chunk, decays[1].chunk, decays[2].chunk,
+                                                decays[3].chunk};
+                }
+            }
+        }
+        scores.finish();
+        UNROLLED_FOR (int odd = 0; odd < 2; odd++) store_rows(chunk, scratch, scores, odd, tokens[odd].beta);
+        solve_triangle(chunk.solve, scratch);
+    }
+
+  private:
+    // Two slices of one token.
+    struct Raw {
+        Pack<T, 8> q, k;
+        Pack<Gate, 8> g;
+    };
+
+    // One past the sequence's end reads as zeros, and has a gate that lets nothing decay.
+    struct Token {
+        bool exists;
+        const T *q, *k;
+        const Gate* g;
+        typename C::Beta beta;
+        HeadGate<typename C::GateForm> gate;
+
+        INLINE Raw load_next() {
+            Raw raw = {load_next(q), load_next(k)};
+            if constexpr (C::kChannelGates) raw.g = load_next(g);
+            return raw;
+        }
+        template <class Element>
+        INLINE Pack<Element, 8> load_next(const Element*& row) const {
+            __builtin_assume(__isGlobal(row));
+            const auto pack = exists ? Pack<Element, 8>::load(row) : Pack<Element, 8>{};
+            row = ptx::advance(row, 2 * kSliceChannels);
+            return pack;
+        }
+        INLINE float head_decay(const HeadBias<C>& bias) const {
+            return exists ? gate.decay(convert<float>(*g), bias.channels[0]) : 1.f;
+        }
+    };
+
+    INLINE Token token(Span span, int odd) const {
+        const auto row = [&](const auto& view, int head, int channel) {
+            const auto* even = view.at(span.batch, span.my_token(0), head) + channel;
+            return odd ? even + view.stride[1] : even;
+        };
+        Token token = {span.has_mine(odd), row(inputs.q, key_head, first_channel(0)),
+                       row(inputs.k, key_head, first_channel(0)),
+                       row(inputs.g, head, C::kChannelGates ? first_channel(0) : 0)};
+        if (token.exists) {
+            token.beta = *row(inputs.beta, head, 0);
+            token.gate = gate;
+        }
+        return token;
+    }
+
+    // By two neighbouring lanes.
+    template <class Element>
+    static INLINE void prefetch_row(const Element* row) {
+        constexpr int kLine = ptx::kCacheLineBytes / sizeof(Element);
+        UNROLLED_FOR (int first = 0; first < C::kKeyDim; first += 2 * kLine) {
+            ptx::prefetch_to_l2(row + min(first + ptx::lane() % 2 * kLine, C::kKeyDim - 1));
+        }
+    }
+
+    static INLINE void store_slice(Chunk& chunk, int slice, const Slice& q, const Slice& k,
+                                   const Slice& written) {
+        chunk.queries[slice][ptx::lane()] = q.as_b<T>();
+        chunk.keys[slice][ptx::lane()] = k.as_b<T>();
+        const Words matrices = written.as_a<T>();
+        UNROLLED_FOR (int i = 0; i < 4; i++) chunk.written_keys[slice][i][ptx::lane()] = matrices.values[i];
+    }
+
+    // What belongs to this quad's even or odd token: its factors, its row of P, and its row of M's system.
+    INLINE void store_rows(Chunk& chunk, TokenMatrix& system, const Scores<T>& scores, int odd,
+                           typename C::Beta raw_beta) const {
+        const Activations<C>& activations = inputs.activations;
+        const int token = 2 * quad() + odd;
+        const float r = activations.norm_factor(scores.keys.diagonal[odd]);
+        const float beta_r = activations.strength(convert<float>(raw_beta)) * r;
+        Floats p = scores.queries.mine(odd), n = scores.keys.mine(odd);
+        UNROLLED_FOR (int i = 0; i < 4; i++) {
+            p.values[i] = before_tf32(p.values[i]);
+            n.values[i] = 4 * quad_lane() + i == token ? beta_r : beta_r * r * n.values[i];
+        }
+        chunk.scores.mine(odd) = p;
+        system.mine(odd) = n;
+        if (quad_lane() == 0) {
+            chunk.key_factors[token / 4].values[token % 4] = r;
+            chunk.query_factors[token / 4].values[token % 4] =
+                activations.scale * activations.norm_factor(scores.query_squares[odd]);
+        }
+        if constexpr (kSame<T, f16>) normalize_written_keys(chunk, odd, r);
+    }
+
+    // U carries the factor r, which can take it out of f16's range. So in f16, Kr takes that factor over.
+    static INLINE void normalize_written_keys(Chunk& chunk, int odd, float r) {
+        UNROLLED_FOR (auto& matrices : chunk.written_keys) {
+            UNROLLED_FOR (int i = odd; i < 4; i += 2) {
+                u32& word = matrices[i][ptx::lane()];
+                word = ptx::pack_pair<T>(r * ptx::unpack_half<T>(word, 0), r * ptx::unpack_half<T>(word, 1));
+            }
+        }
+    }
+};
+
+}  // namespace cuspear::kda

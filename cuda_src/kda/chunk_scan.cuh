@@ -1,0 +1,185 @@
+// The delta rule over whole sequences. A block takes some value columns of one sequence and head.
+//
+// Its first kScanners warps each carry a strip of the state from chunk to chunk. The kProducers others take
+// turns to fill a ring with PreparedChunks: they prepare them on the spot or, if kPreparedAhead, copy what
+// the kernel of chunk_ahead.cuh has left.
+//
+// Options: T, kKeyDim, kScanners, kProducers, kStages, kSharedBytes; kPreparedAhead, or else those of
+// chunk_prepare.cuh.
+#pragma once
+#include "common/ring.cuh"
+#include "common/shared_tile.cuh"
+#include "kda/chunk_prepare.cuh"
+#include "kda/chunk_state.cuh"
+#include "ptx/grid.cuh"
+#include "swr/blocks.cuh"
+
+namespace cuspear::kda {
+
+static_assert(swr::kSteps == kChunkTokens, "chunks are numbered as the recurrence's blocks are");
+
+template <class C>
+struct ChunkScanArgs {
+    Either<C::kPreparedAhead, View<const u8, 3>, ChunkInputs<C>> source;  // The first is [head, slot, byte].
+    View<const typename C::T, 4> v;
+    View<typename C::T, 4> out;
+    View<float, 4> state;  // Optional.
+    swr::Sequences sequences;
+    int heads, parts;  // Blocks for each head.
+};
+
+template <class C>
+struct ChunkScan {
+    using T = typename C::T;
+    using Chunk = PreparedChunk<C::kKeyDim>;
+    using Ring = cuspear::Ring<C::kStages>;
+    static constexpr int kValuesAhead = 4;  // Chunks of v that a scanner has asked for.
+    // A producer must not get two turns of the ring ahead: barriers tell only odd turns from even ones.
+    static_assert(C::kProducers <= C::kStages);
+
+    struct Shared {
+        Chunk stages[C::kStages];
+        StripRow values[C::kScanners][kValuesAhead][2][kWarpSize];  // Each lane reads only what it copied.
+        HeadBias<C> bias;
+        Ring ring;
+    };
+
+    const ChunkScanArgs<C>& args;
+    Shared& shared;
+    int sequence, head, part;
+    Span span;
+
+    INLINE ChunkScan(const ChunkScanArgs<C>& args, Shared& shared) : args(args), shared(shared) {
+        const swr::Sequences& sequences = args.sequences;
+        part = blockIdx.x % args.parts;
+        head = blockIdx.x / args.parts % args.heads;
+        sequence = blockIdx.x / args.parts / args.heads;
+        span = sequences.cu_seqlens ? Span{0, sequences.boundary(sequence), sequences.length(sequence)}
+                                    : Span{sequence, 0, sequences.tokens};
+    }
+
+    // Calls fill(stage, chunk's index) for each of this producer's chunks.
+    template <class Fill>
+    INLINE void take_turns(int producer, Fill fill) const {
+        typename Ring::Cursor at;
+        at.skip(producer);
+        for (int index = producer; index < span.chunks(); index += C::kProducers, at.skip(C::kProducers)) {
+            shared.ring.wait_until_empty(at);
+            fill(shared.stages[at.stage], index);
+            __syncwarp();
+            if (ptx::lane() == 0) shared.ring.full[at.stage].arrive();
+        }
+    }
+
+    INLINE void produce(int producer) const {
+        if constexpr (C::kPreparedAhead) {
+            const swr::Sequences& sequences = args.sequences;
+            const int first_slot =
+                sequences.cu_seqlens ? sequences.first_packed_slot(sequence) : sequence * sequences.slots;
+            take_turns(producer, [&](Chunk& stage, int index) {
+                copy_chunk(stage, args.source.at(head, first_slot + index));
+            });
+        } else {
+            const Preparer<C> preparer(args.source, shared.bias, head);
+            preparer.prefetch(span.from_chunk(producer));
+            take_turns(producer, [&](Chunk& stage, int index) {
+                preparer.prefetch(span.from_chunk(index + C::kProducers));
+                preparer.prepare(stage, stage.solve, span.from_chunk(index));
+            });
+        }
+    }
+
+    static INLINE void copy_chunk(Chunk& stage, const u8* source) {
+        UNROLLED_FOR (int first = 0; first < sizeof(Chunk); first += 16 * kWarpSize) {
+            const int byte = first + 16 * ptx::lane();
+            if (byte < sizeof(Chunk))
+                ptx::copy_async<16>(ptx::shared_address(&stage) + byte, source + byte, 16);
+        }
+        ptx::commit_copies();
+        ptx::wait_for_copies<0>();
+    }
+
+    INLINE int first_column(int scanner) const { return (part * C::kScanners + scanner) * kStripColumns; }
+
+    // Where this lane's even token of the first chunk lies in v or out.
+    template <class Element>
+    INLINE Element* my_row(const View<Element, 4>& view, int scanner) const {
+        return ptx::advance(view.at(span.batch, span.my_token(0), head),
+                            first_column(scanner) + 4 * quad_lane());
+    }
+
+    INLINE void scan(int scanner) const {
+        auto& values = shared.values[scanner];
+        const T* v = my_row(args.v, scanner);
+        const auto request_values = [&](int index) {
+            UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
+                const u32 target = ptx::shared_address(&values[u32(index) % kValuesAhead][odd][ptx::lane()]);
+                const int bytes = span.from_chunk(index).has_mine(odd) ? sizeof(StripRow) : 0;
+                ptx::copy_async<sizeof(StripRow)>(target, v + odd * args.v.stride[1], bytes);
+            }
+            ptx::commit_copies();
+            v = ptx::advance(v, kChunkTokens * args.v.stride[1]);
+        };
+        UNROLLED_FOR (int index = 0; index < kValuesAhead; index++) request_values(index);
+
+        StateStrip<T, C::kKeyDim> state;
+        const auto stored = [&](int channel, int column) {
+            return args.state.at(sequence, head, channel, first_column(scanner) + column);
+        };
+        if (args.state)
+            state.for_each([&](float& x, int channel, int column) { x = *stored(channel, column); });
+
+        T* out = my_row(args.out, scanner);
+        typename Ring::Cursor at;
+#pragma unroll 1
+        for (int index = 0; index < span.chunks(); index++, at.next()) {
+            shared.ring.wait_until_full(at);
+            ptx::wait_for_copies<kValuesAhead - 1>();
+            const auto& landed = values[u32(index) % kValuesAhead];
+            StripRow rows[2] = {landed[0][ptx::lane()], landed[1][ptx::lane()]};
+            state.advance(shared.stages[at.stage], TokenStrip::from_rows<T>(rows)).template to_rows<T>(rows);
+            __syncwarp();
+            shared.ring.release(at.stage);
+            request_values(index + kValuesAhead);
+            UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
+                auto* target = reinterpret_cast<StripRow*>(out + odd * args.out.stride[1]);
+                if (span.from_chunk(index).has_mine(odd)) *target = rows[odd];
+            }
+            out = ptx::advance(out, kChunkTokens * args.out.stride[1]);
+        }
+        ptx::wait_for_copies<0>();
+        if (args.state)
+            state.for_each([&](float x, int channel, int column) { *stored(channel, column) = x; });
+    }
+
+    // For the tokens past the last packed sequence.
+    INLINE void write_zeros(int scanner) const {
+        for (int row = quad(); row < span.length; row += kWarpSize / 4) {
+            T* target = args.out.at(0, span.token + row, head) + first_column(scanner) + 4 * quad_lane();
+            *reinterpret_cast<StripRow*>(target) = {};
+        }
+    }
+};
+
+template <class C>
+__global__ void __launch_bounds__((C::kScanners + C::kProducers) * kWarpSize, 1)
+    chunk_scan(const __grid_constant__ ChunkScanArgs<C> args) {
+    auto& shared = dynamic_shared<typename ChunkScan<C>::Shared, C::kSharedBytes>();
+    const int warp = ptx::warp();
+    if (threadIdx.x == 0) shared.ring.init(C::kScanners);
+    ptx::wait_for_previous_launch();
+    const ChunkScan<C> block(args, shared);
+    if (block.span.length == 0) return;
+    if constexpr (!C::kPreparedAhead) shared.bias.load(args.source.activations, block.head);
+    __syncthreads();
+
+    if (block.sequence == args.sequences.count) {
+        if (warp < C::kScanners) block.write_zeros(warp);
+    } else if (warp < C::kScanners) {
+        block.scan(warp);
+    } else {
+        block.produce(warp - C::kScanners);
+    }
+}
+
+}  // namespace cuspear::kda

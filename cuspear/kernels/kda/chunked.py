@@ -1,0 +1,150 @@
+"""The plan for the delta rule in chunks, on tensor cores. cuda_src/kda/chunk.cuh has the maths."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cuspear.dtypes import BF16, F16, F32
+from cuspear.kernels.copy import staged_input, staged_output
+from cuspear.kernels.kda.inputs import Inputs
+from cuspear.kernels.scan import Sequences
+from cuspear.runtime.kernel import Kernel
+from cuspear.runtime.plan import Plan, ceil_div
+from cuspear.runtime.target import Target
+from cuspear.runtime.tensor import Tensor
+
+CHUNK = 16  # Tokens.
+STRIP = 16  # The value columns of one scanner.
+HEAD_DIMS = (64, 128)
+WARP = 32
+AHEAD_WARPS, AHEAD_RESIDENT = 4, 3
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The warps of a block of the scan; see cuda_src/kda/chunk_scan.cuh."""
+
+    scanners: int
+    producers: int
+    stages: int
+    prepared_ahead: bool = False
+
+    def shared_bytes(self, key_dim: int) -> int:
+        values = self.scanners * 4 * CHUNK * STRIP * 2
+        return self.stages * (_chunk_bytes(key_dim) + 16) + values + 4 * key_dim
+
+    def fitted(self, target: Target, key_dim: int, value_dim: int) -> "Roles":
+        """These roles, cut down to the head's strips and the card's shared memory."""
+        scanners = min(self.scanners, value_dim // STRIP)
+        for stages in range(self.stages, 1, -1):
+            roles = Roles(scanners, min(self.producers, stages - 1), stages, self.prepared_ahead)
+            if roles.shared_bytes(key_dim) <= target.shared_bytes:
+                break
+        return roles
+
+
+WHOLE_HEAD = Roles(scanners=8, producers=4, stages=8)
+HALF_HEAD = Roles(scanners=4, producers=8, stages=12)
+PREPARED_AHEAD = Roles(scanners=2, producers=6, stages=8, prepared_ahead=True)
+
+
+def can_run(inputs: Inputs, target: Target) -> bool:
+    """Whether the chunked kernels take these types and sizes. Both back ends run the same ones."""
+    q, k, v = inputs.q, inputs.k, inputs.v
+    return q.dtype == k.dtype == v.dtype in (BF16, F16) and {k.shape[-1], v.shape[-1]} <= set(HEAD_DIMS)
+
+
+def plan_chunked(plan: Plan, out: Tensor, inputs: Inputs) -> None:
+    if out.size == 0:
+        return
+    key_dim, (heads, value_dim) = inputs.k.shape[-1], inputs.v.shape[2:]
+    sequences = Sequences.of(plan, inputs.v, inputs.cu_seqlens, None)
+    count = sequences.fields["count"]
+    roles = plan.target.pinned.get("kda_chunked") or _choose_roles(plan.target, count * heads)
+    roles = roles.fitted(plan.target, key_dim, value_dim)
+
+    options = {"T": inputs.v.dtype, "kKeyDim": key_dim}
+    source: Tensor | dict[str, Any]
+    if roles.prepared_ahead:
+        source = _plan_ahead(plan, inputs, sequences)
+    else:
+        source, options = _chunk_inputs(plan, inputs), options | inputs.gate_options()
+    kernel = Kernel(
+        "kda/chunk_scan.cuh",
+        "kda::chunk_scan",
+        **options,
+        kPreparedAhead=roles.prepared_ahead,
+        kScanners=roles.scanners,
+        kProducers=roles.producers,
+        kStages=roles.stages,
+        kSharedBytes=roles.shared_bytes(key_dim),
+    )
+    parts = value_dim // (STRIP * roles.scanners)
+    spans = count + (inputs.cu_seqlens is not None)  # Tokens past the last packed sequence are one more.
+    v = staged_input(plan, inputs.v, Tensor.is_vectorized)
+    with staged_output(plan, out, Tensor.is_vectorized) as written:
+        plan.launch(
+            kernel,
+            grid=spans * heads * parts,
+            block=WARP * (roles.scanners + roles.producers),
+            shared_bytes=roles.shared_bytes(key_dim),
+            source=source,
+            v=v,
+            out=written,
+            state=Tensor.absent(4, F32) if inputs.state is None else inputs.state,
+            sequences=sequences.fields,
+            heads=heads,
+            parts=parts,
+        )
+
+
+def _choose_roles(target: Target, scans: int) -> Roles:
+    """`scans` is the number of states: sequences times heads."""
+    if 2 * scans > target.sm_count:
+        return WHOLE_HEAD
+    return HALF_HEAD if 4 * scans > target.sm_count else PREPARED_AHEAD
+
+
+def _chunk_bytes(key_dim: int) -> int:
+    """The size of a PreparedChunk: three 16-bit tiles, then floats."""
+    return 3 * CHUNK * key_dim * 2 + 4 * (key_dim + 2 * CHUNK * CHUNK + 2 * CHUNK)
+
+
+def _chunk_inputs(plan: Plan, inputs: Inputs) -> dict[str, Any]:
+    """The struct ChunkInputs."""
+    g = inputs.g
+    return {
+        "q": staged_input(plan, inputs.q, Tensor.is_vectorized),
+        "k": staged_input(plan, inputs.k, Tensor.is_vectorized),
+        "g": staged_input(plan, g, Tensor.is_vectorized) if inputs.has_channel_gates else g[..., None],
+        "beta": inputs.beta,
+        "activations": inputs.activations(),
+        "group": inputs.v.shape[2] // inputs.k.shape[2],
+    }
+
+
+def _plan_ahead(plan: Plan, inputs: Inputs, sequences: Sequences) -> Tensor:
+    """Prepare all chunks, and return them as [head, slot, byte]."""
+    key_dim, heads = inputs.k.shape[-1], inputs.v.shape[2]
+    prepared = plan.empty((heads, sequences.slot_count, _chunk_bytes(key_dim)), np.dtype(np.uint8))
+    kernel = Kernel(
+        "kda/chunk_ahead.cuh",
+        "kda::prepare_ahead",
+        T=inputs.v.dtype,
+        kKeyDim=key_dim,
+        **inputs.gate_options(),
+        kWarps=AHEAD_WARPS,
+        kResident=AHEAD_RESIDENT,
+        kChunkBytes=_chunk_bytes(key_dim),
+    )
+    plan.launch(
+        kernel,
+        grid=heads * ceil_div(sequences.slot_count, AHEAD_WARPS),
+        block=WARP * AHEAD_WARPS,
+        inputs=_chunk_inputs(plan, inputs),
+        prepared=prepared,
+        sequences=sequences.fields,
+        heads=heads,
+    )
+    return prepared
