@@ -10,9 +10,11 @@ from cuspear import nn, profiler
 from cuspear.arrays import asarray, asnumpy, randn, zeros
 from cuspear.capture import capture
 from cuspear.files import load, save
+from cuspear.ops.conv import causal_conv1d, causal_conv1d_planes
 from cuspear.ops.gemm import gemm, tensor_core_gemm, tensor_core_gemm_int8
 from cuspear.ops.kda import kda
 from cuspear.ops.linear import linear, linear_vjp
+from cuspear.ops.norm import rms_norm
 from cuspear.ops.swr import swr, swr_state, swr_vjp
 from cuspear.runtime.devices import device_info
 from cuspear.runtime.libraries import CudaUnavailableError, cuda_available
@@ -30,6 +32,8 @@ __all__ = [
     "backend",
     "bfloat16",
     "capture",
+    "causal_conv1d",
+    "causal_conv1d_planes",
     "cuda_available",
     "device_info",
     "float16",
@@ -42,6 +46,7 @@ __all__ = [
     "nn",
     "profiler",
     "randn",
+    "rms_norm",
     "save",
     "stream",
     "swr",

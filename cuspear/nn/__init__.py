@@ -1,8 +1,10 @@
 """Layers. Each is written once, on ops, and runs wherever its parameters are."""
 
+from cuspear.nn.delta import KDA, GatedDeltaNet
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
+from cuspear.nn.norm import RMSNorm
 from cuspear.nn.parameters import Packed, prefixed
 from cuspear.nn.phalanx import Phalanx
 
-__all__ = ["Layer", "Linear", "Packed", "Phalanx", "prefixed"]
+__all__ = ["KDA", "GatedDeltaNet", "Layer", "Linear", "Packed", "Phalanx", "RMSNorm", "prefixed"]

@@ -67,6 +67,7 @@ class Layer:
         with checks.blaming(f"{type(self).__name__}.load_state_dict"):
             if not isinstance(tensors, Mapping):
                 raise TypeError(f"tensors must be a dict of arrays by name, got {type(tensors).__name__}")
+            tensors = self._respelled(tensors, prefix)
             targets = {prefix + name: view for name, view in self.state_dict().items()}
             if strict:
                 _check_names(targets, [name for name in tensors if name.startswith(prefix)])
@@ -104,6 +105,13 @@ class Layer:
             if isinstance(value, Layer):
                 lines.append(textwrap.indent(f"{name}: {value!r}", "  "))
         return "\n".join(lines)
+
+    def _respelled(self, tensors: Mapping[str, Array], prefix: str) -> Mapping[str, Array]:
+        """`tensors` under the names of `state_dict`. A layer with other published names overrides this."""
+        for path, value in _leaves(vars(self), ""):
+            if isinstance(value, Layer):
+                tensors = value._respelled(tensors, f"{prefix}{path}.")
+        return tensors
 
     def _parameters(self, prefix: str = "") -> Iterator[_Parameter]:
         for path, value in _leaves(vars(self), ""):

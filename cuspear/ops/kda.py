@@ -34,8 +34,8 @@ def kda(
     and k by their lengths, and `beta_sigmoid` takes the sigmoid of beta. On a GPU, K is at most 256.
 
     g is the logarithm of the decay, so at most 0. Given `A_log` [H], it is a raw gate instead. With
-    z = g + dt_bias and a = exp(A_log), the logarithm is then -a * softplus(z), or lower_bound * sigmoid(a * z)
-    if `lower_bound` is given. `dt_bias` is [H,K], or [H] for Gated DeltaNet.
+    z = g + dt_bias and a = exp(A_log), the logarithm is -a * softplus(z), or lower_bound * sigmoid(a * z) if
+    `lower_bound` is given. `dt_bias` is [H,K], or [H] for Gated DeltaNet.
 
     `state`, float32 [B,H,K,V], is read and updated in place, so a sequence can arrive in any chunks.
     `cu_seqlens` [N+1] splits a batch of 1 into N independent sequences; tokens after the last give 0.

@@ -10,7 +10,7 @@ from cuspear.dtypes import Array
 
 
 def sequences(cu_seqlens: Array) -> Iterator[tuple[Any, slice]]:
-    """Groups of sequences that advance together: an index of their tokens [B,T], and their rows of a state."""
+    """Groups of sequences that advance together: an index of their tokens [B,T], and their state rows."""
     if cu_seqlens is None:
         yield np.s_[:, :], slice(None)
     else:

@@ -75,7 +75,7 @@ def judge_case(case: Case, outputs: Outputs, expected: Outputs) -> Verdict:
         for name in verdict.deviations:
             if (error := rms_error(outputs[name], expected[name])) > case.rms_tolerance:
                 verdict.problems.append(
-                    f"{name}: the RMS error is {error:.2g} of the RMS value, more than {case.rms_tolerance:.2g}"
+                    f"{name}: the RMS error is {error:.2g} of the RMS value, over {case.rms_tolerance:.2g}"
                 )
     if case.faults and not verdict.problems:
         verdict.problems += case.faults(outputs)

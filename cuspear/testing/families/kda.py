@@ -13,6 +13,7 @@ from cuspear.kernels.kda import CHUNKED, RECURRENT
 from cuspear.ops.kda import kda
 from cuspear.runtime.target import pinned
 from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
+from cuspear.testing.families import delta_layers
 
 PACKING = (0, 0, 5, 69, 69, 85, 230, 231)  # Of 240 tokens, so some are left over.
 LOWER_BOUND = -5.0
@@ -178,4 +179,6 @@ PREFILL = [
 ]
 DECODE = [Problem(batch, 1, 64, stateful=True) for batch in (1, 64)]
 
-FAMILY = Family("kda", list(_cases()), [benchmark(problem) for problem in PREFILL + DECODE])
+FAMILY = Family(
+    "kda", [*_cases(), *delta_layers.cases()], [*map(benchmark, PREFILL + DECODE), *delta_layers.benchmarks()]
+)

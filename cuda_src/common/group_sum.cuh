@@ -1,0 +1,32 @@
+// Sums over groups of threads. Every thread of a group gets the same bits, and all must take part.
+#pragma once
+#include "common/types.cuh"
+
+namespace cuspear {
+
+// Over kLanes lanes of a warp that lie kStride apart. Both are powers of two.
+template <int kLanes, int kStride = 1>
+INLINE float lane_sum(float value) {
+    static_assert(kLanes * kStride <= kWarpSize);
+    UNROLLED_FOR (int distance = kLanes / 2; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(kWholeWarp, value, distance * kStride);
+    return value;
+}
+
+// Over kThreads neighbouring threads, a power of two. More than a warp must be the whole block.
+template <int kThreads>
+INLINE float group_sum(float value) {
+    if constexpr (kThreads <= kWarpSize) {
+        return lane_sum<kThreads>(value);
+    } else {
+        constexpr int kWarps = kThreads / kWarpSize;
+        __shared__ float sums[kWarps];
+        value = lane_sum<kWarpSize>(value);
+        __syncthreads();  // An earlier sum may still be being read.
+        if (threadIdx.x % kWarpSize == 0) sums[threadIdx.x / kWarpSize] = value;
+        __syncthreads();
+        return lane_sum<kWarps>(sums[threadIdx.x % kWarps]);
+    }
+}
+
+}  // namespace cuspear

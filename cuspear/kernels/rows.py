@@ -1,0 +1,92 @@
+"""Sharing the rows of arrays among threads: the host's side of cuda_src/norm/row.cuh."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from cuspear.dtypes import DType
+from cuspear.kernels.copy import plan_copy
+from cuspear.kernels.divisor import divisor
+from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
+from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
+
+MAX_SIDE = 2**31 - 2**14  # Rows and columns are ints, and reach to the end of the last thread block.
+LEADING_AXES = 3
+THREADS = 128  # Of a block that holds several rows.
+MAX_ROW_THREADS = 512
+MAX_PACKS = 8  # That a thread holds in registers.
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """How threads share a row. It depends on the row's length and type alone, and so do the sums' bits."""
+
+    columns: int
+    width: int  # Values in a pack.
+    row_threads: int
+    packs: int
+
+    @classmethod
+    def of(cls, columns: int, dtype: DType) -> "RowLayout":
+        width = math.gcd(columns, VECTOR_BYTES // dtype.itemsize)
+        count = columns // width
+        # Two loads in flight for each thread keep memory busy; four save a wide row some barriers.
+        row_threads = min(next_power_of_two(ceil_div(count, 2 if count <= 64 else 4)), MAX_ROW_THREADS)
+        return cls(
+            columns, width, row_threads, min(next_power_of_two(ceil_div(count, row_threads)), MAX_PACKS)
+        )
+
+    @property
+    def threads(self) -> int:
+        return THREADS if self.row_threads <= 32 else self.row_threads
+
+    def options(self) -> dict[str, Any]:
+        return {
+            "kWidth": self.width,
+            "kPacks": self.packs,
+            "kLong": self.width * self.packs * self.row_threads < self.columns,
+            "kRowThreads": self.row_threads,
+            "kThreads": self.threads,
+        }
+
+    def readable(self, plan: Plan, tensor: Tensor) -> Tensor:
+        """`tensor` if its rows can be read in packs, else a row-major copy."""
+        access = min(self.width, VECTOR_BYTES // tensor.dtype.itemsize)
+        is_contiguous = self.columns == 1 or tensor.strides[-1] == 1
+        return tensor if is_contiguous and tensor.vector_width() % access == 0 else _row_major(plan, tensor)
+
+    def arrange(self, plan: Plan, *tensors: Tensor) -> list[Tensor]:
+        """Tensors of one shape as [outer, middle, inner, column]. Those that need it are copied first."""
+        arranged = _with_fewest_axes([self.readable(plan, tensor)[None] for tensor in tensors])
+        if arranged[0].ndim > LEADING_AXES + 1:
+            flat = (x if x.can_reshape(-1, self.columns) else _row_major(plan, x) for x in arranged)
+            arranged = [x.reshape(-1, self.columns) for x in flat]
+        return [x[(None,) * (LEADING_AXES + 1 - x.ndim)] for x in arranged]
+
+    def cover(self, arranged: Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The grid and block of a launch, and its struct Rows."""
+        outer, middle, inner, columns = arranged.shape
+        count = outer * middle * inner
+        if max(count, columns) > MAX_SIDE:
+            raise ValueError(f"a norm takes up to {MAX_SIDE} rows and columns, got {count} and {columns}")
+        geometry = {"grid": ceil_div(count, self.threads // self.row_threads), "block": self.threads}
+        return geometry, {
+            "middle": divisor(middle),
+            "inner": divisor(inner),
+            "count": count,
+            "columns": columns,
+        }
+
+
+def _row_major(plan: Plan, tensor: Tensor) -> Tensor:
+    copied = plan.empty(tensor.shape, tensor.dtype)
+    plan_copy(plan, copied, tensor)
+    return copied
+
+
+def _with_fewest_axes(tensors: list[Tensor]) -> list[Tensor]:
+    for axis in reversed(range(tensors[0].ndim - 2)):
+        merged = [x for tensor in tensors if (x := tensor.merged(axis))]
+        if len(merged) == len(tensors):
+            tensors = merged
+    return tensors

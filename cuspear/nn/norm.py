@@ -1,0 +1,26 @@
+"""Norm layers."""
+
+from typing import Any
+
+import numpy as np
+
+from cuspear.arrays import Seed, asarray, float_type
+from cuspear.dtypes import BF16, Array
+from cuspear.nn.layer import Layer
+from cuspear.ops import checks
+from cuspear.ops.norm import check_eps, rms_norm
+from cuspear.runtime.devices import resolve_device
+
+
+class RMSNorm(Layer):
+    """x / sqrt(mean(x^2) + eps) * weight, for x [..., dim]. The weight starts at 1, so `rng` goes unused."""
+
+    def __init__(
+        self, dim: int, *, eps: float = 1e-5, dtype: Any = BF16, device: str | None = None, rng: Seed = None
+    ) -> None:
+        with checks.blaming("RMSNorm"):
+            self.dim, self.eps, dtype = checks.count("dim", dim), check_eps(eps), float_type(dtype)
+        self.weight = asarray(np.ones(self.dim), dtype=dtype, device=resolve_device(device))
+
+    def __call__(self, x: Array) -> Array:
+        return rms_norm(x, self.weight, eps=self.eps)

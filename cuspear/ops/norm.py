@@ -1,0 +1,42 @@
+"""Norms over the last axis."""
+
+from cuspear.dtypes import Array
+from cuspear.kernels.norm import plan_rms_norm
+from cuspear.ops import checks
+from cuspear.ops.checks import Result
+from cuspear.ops.dispatch import Op
+from cuspear.reference import norm as reference
+
+GATE_ACTIVATIONS = ("sigmoid", "silu")
+
+
+def rms_norm(
+    x: Array, weight: Array = None, *, eps: float = 1e-5, gate: Array = None, gate_activation: str = "sigmoid"
+) -> Array:
+    """x / sqrt(mean(x^2) + eps) * weight * gate_activation(gate) over the last axis, rounded once.
+
+    x is [..., D] and weight [D]. `gate` has the shape of x, and `gate_activation` is "sigmoid" or "silu".
+    """
+    return RMS_NORM({"x": x, "weight": weight, "gate": gate}, eps=eps, gate_activation=gate_activation)
+
+
+def check_eps(eps: float) -> float:
+    if checks.scalar("eps", eps) < 0:
+        raise ValueError(f"eps must be at least 0, got {eps}")
+    return float(eps)
+
+
+def _check_rms_norm(x: Array, weight: Array, gate: Array, eps: float, gate_activation: str) -> Result:
+    checks.array("x", x, None)
+    if x.ndim == 0:
+        raise ValueError("x must have shape [..., D], got []")
+    if weight is not None:
+        checks.array("weight", weight, x.shape[-1:], checks.beside(x))
+    if gate is not None:
+        checks.array("gate", gate, x.shape, checks.beside(x))
+    check_eps(eps)
+    checks.choice("gate_activation", gate_activation, GATE_ACTIVATIONS)
+    return Result(x.shape, x.dtype)
+
+
+RMS_NORM = Op("rms_norm", _check_rms_norm, reference.rms_norm, plan_rms_norm)

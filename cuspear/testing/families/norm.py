@@ -1,0 +1,75 @@
+"""Cases for the norms, with rows for each way that threads can share one."""
+
+import itertools
+import math
+
+from cuspear.dtypes import BF16, F16, F32, Array, DType, Shape
+from cuspear.ops.norm import rms_norm
+from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
+
+
+def _case(
+    dtype: DType,
+    shape: Shape,
+    *,
+    gate: str | None = None,
+    weighted: bool = True,
+    side_dtype: DType | None = None,
+    per_head: bool = False,
+) -> Case:
+    """With `per_head`, x and the gate are the two halves of each head of one array."""
+
+    def inputs(draw: Draw) -> Inputs:
+        drawn = {"x": draw.normal((*shape[:-1], (1 + per_head) * shape[-1]), dtype, 3.0)}
+        if weighted:
+            drawn["weight"] = draw.uniform(shape[-1:], side_dtype or dtype, 0.5, 1.5)
+        if gate and not per_head:
+            drawn["gates"] = draw.normal(shape, side_dtype or dtype, 2.0)
+        return drawn
+
+    def run(x: Array, weight: Array = None, gates: Array = None) -> Outputs:
+        if per_head:
+            x, gates = x[:, 1:, 1:, : shape[-1]], x[:, 1:, 1:, shape[-1] :]
+        return {"y": rms_norm(x, weight, gate=gates, gate_activation=gate or "sigmoid")}
+
+    traits = {
+        f"{gate} gate": gate is not None,
+        "no weight": not weighted,
+        f"{side_dtype} beside it": side_dtype is not None,
+        "heads of a projection": per_head,
+    }
+    title = f"rms_norm {dtype} {'x'.join(map(str, shape))}"
+    return Case(", ".join([title, *itertools.compress(traits, traits.values())]), inputs, run, launches=1)
+
+
+def _benchmark(shape: Shape, gate: str | None = None) -> Benchmark:
+    def some_rows(arrays: dict[str, Array]) -> dict[str, Array]:
+        return {name: x if name == "weight" else x[:: (shape[0] - 1) // 7] for name, x in arrays.items()}
+
+    return Benchmark(
+        _case(BF16, shape, gate=gate),
+        lambda inputs, outputs: (some_rows(inputs), some_rows(outputs)),
+        nbytes=(3 if gate else 2) * math.prod(shape) * BF16.itemsize,
+    )
+
+
+FAMILY = Family(
+    "norm",
+    [
+        _case(BF16, (3, 37, 64)),
+        _case(BF16, (2, 9, 5, 128), gate="sigmoid"),
+        _case(BF16, (2, 9, 5, 128), gate="silu", per_head=True),
+        _case(BF16, (7, 768), weighted=False),
+        _case(BF16, (5, 2304)),
+        _case(BF16, (3, 16384)),
+        _case(BF16, (2, 40008), gate="silu"),
+        _case(F16, (11, 200), gate="sigmoid", side_dtype=F32),
+        _case(F32, (4096,)),
+        _case(F32, (70, 37), gate="silu"),
+        _case(F32, (200, 1)),
+    ],
+    [
+        _benchmark((8192, 64, 128), "sigmoid"),
+        *(_benchmark((2**26 // dim, dim)) for dim in (64, 1024, 2304, 4096, 16384)),
+    ],
+)
