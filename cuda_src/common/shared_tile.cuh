@@ -61,8 +61,9 @@ struct alignas(8 * kWidth) SharedTile {
     }
 
     // The block's kThreads start to copy rows [kFirstRow, kFirstRow + kCount) from `source`, whose rows are
-    // 16-byte aligned. What lies beyond its `rows` x `columns` becomes zero.
-    template <int kThreads, int kFirstRow = 0, int kCount = kRows>
+    // 16-byte aligned. What lies beyond its `rows` x `columns` becomes zero. kWhole promises that nothing
+    // does, which saves several instructions a copy.
+    template <int kThreads, bool kWhole = false, int kFirstRow = 0, int kCount = kRows>
     INLINE void copy_async(const T* source, i64 row_stride, int rows, int columns) {
         constexpr int kAcross = kWidth / 16, kDown = kThreads / kAcross;
         const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kChunk;
@@ -70,9 +71,14 @@ struct alignas(8 * kWidth) SharedTile {
         UNROLLED_FOR (int down = 0; down < kCount; down += kDown) {
             if (kCount % kDown && row + down >= kCount) break;
             UNROLLED_FOR (int across = 0; across < kColumns; across += kPanelColumns) {
-                const int valid = row + down < rows ? clamp(columns - column - across, 0, kChunk) : 0;
-                const u32 target = address(row, column) + unswizzled(kFirstRow + down, across);
-                ptx::copy_async<16>(target, source + across, valid * sizeof(T));
+                const u32 target =
+                    address(row + down % 8, column) + unswizzled(kFirstRow + down / 8 * 8, across);
+                if constexpr (kWhole) {
+                    ptx::copy_async(target, source + across);
+                } else {
+                    const int valid = row + down < rows ? clamp(columns - column - across, 0, kChunk) : 0;
+                    ptx::copy_async<16>(target, source + across, valid * sizeof(T));
+                }
             }
             source = ptx::advance(source, kDown * row_stride);
         }

@@ -3,7 +3,8 @@
 // A sequence's blocks have consecutive slots. Its phase and, when packed, its length are known only on the
 // device, so it gets enough slots for the worst case and the last of them may be empty.
 #pragma once
-#include "common/types.cuh"
+#include "common/divisor.cuh"
+#include "common/packing.cuh"
 
 namespace cuspear::swr {
 
@@ -33,36 +34,25 @@ struct Block {
 };
 
 struct Sequences {
-    View<const int, 1> cu_seqlens;  // Optional.
-    View<const int, 1> position;    // Optional: each sequence's earlier tokens, modulo 16.
-    int count;
-    int tokens;  // Of a batch row.
-    int slots;   // Of each sequence; if packed, beyond one for each multiple of 16 that it spans.
-
-    // Clamped, so that malformed offsets cannot lead out of bounds. Sequence `count` is the unused tail.
-    INLINE int boundary(int n) const { return n > count ? tokens : clamp(*cu_seqlens.at(n), 0, tokens); }
-    INLINE int first_packed_slot(int n) const { return boundary(n) / kSteps + n * slots; }
-    INLINE int length(int n) const { return cu_seqlens ? max(boundary(n + 1) - boundary(n), 0) : tokens; }
+    Packing packing;
+    View<const int, 1> position;  // Optional: each sequence's earlier tokens, modulo 16.
+    Divisor slots;  // Of each sequence; if packed, beyond one for each multiple of 16 that it spans.
 
     // Any slot is accepted; one that holds no tokens gives empty steps.
     INLINE Block block_at(int slot) const {
         Block block = {};
+        const int count = packing.count, tokens = packing.tokens;
         int index, begin = 0, end = tokens;
-        if (cu_seqlens) {
-            for (int last = count; block.sequence < last;) {
-                const int middle = last - (last - block.sequence) / 2;
-                if (first_packed_slot(middle) <= slot) {
-                    block.sequence = middle;
-                } else {
-                    last = middle - 1;
-                }
-            }
-            index = slot - first_packed_slot(block.sequence);
-            begin = boundary(block.sequence);
-            end = boundary(block.sequence + 1);
+        if (packing.cu_seqlens) {
+            const auto first_slot = [&](int n) { return packing.boundary(n) / kSteps + n * slots.value; };
+            block.sequence = packing.find(slot, first_slot);
+            index = slot - first_slot(block.sequence);
+            begin = packing.boundary(block.sequence);
+            end = packing.boundary(block.sequence + 1);
         } else {
-            block.sequence = block.batch = slot / slots;
-            index = slot % slots;
+            block.batch = slot;
+            index = slots.split_off(block.batch);
+            block.sequence = block.batch;
             if (slot < 0 || block.batch >= count) return {};
         }
         if (index < 0 || index > tokens / kSteps + 1) return {};
