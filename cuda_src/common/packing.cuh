@@ -4,6 +4,11 @@
 
 namespace cuspear {
 
+struct Span {
+    int batch;       // The row of the data.
+    int begin, end;  // Tokens of that row.
+};
+
 struct Packing {
     View<const int, 1> cu_seqlens;  // Optional.
     int count;                      // Of sequences. If packed, sequence `count` is the unused tail.
@@ -12,6 +17,9 @@ struct Packing {
     // Where packed sequence n starts. Clamped, so that malformed offsets cannot lead out of bounds.
     INLINE int boundary(int n) const { return n > count ? tokens : clamp(*cu_seqlens.at(n), 0, tokens); }
     INLINE int length(int n) const { return cu_seqlens ? max(boundary(n + 1) - boundary(n), 0) : tokens; }
+    INLINE Span span(int n) const {
+        return cu_seqlens ? Span{0, boundary(n), boundary(n + 1)} : Span{n, 0, tokens};
+    }
 
     // The packed sequence that owns `slot`. Work on pieces of size S is numbered without a prefix sum by
     // first_slot(n) = boundary(n) / S + n, which leaves each sequence enough slots and at most one too many.

@@ -10,7 +10,7 @@
 #pragma once
 #include "common/activation.cuh"
 #include "common/divisor.cuh"
-#include "common/spans.cuh"
+#include "common/packing.cuh"
 #include "conv/window.cuh"
 #include "ptx/address.cuh"
 #include "ptx/grid.cuh"
@@ -32,7 +32,7 @@ struct ForwardArgs {
     View<const typename C::Weight, 2> weight;  // [channel, tap]
     View<const typename C::Bias, 1> bias;      // Optional.
     View<typename C::State, 3> state;          // Optional: [sequence, channel, tap].
-    Spans spans;
+    Packing packing;
     Divisor runs;    // Of a batch row, if not packed.
     Divisor across;  // Thread blocks that cover a plane's channels.
 };
@@ -43,22 +43,14 @@ template <int kSteps>
 struct Slot {
     int sequence, run;
 
-    INLINE Slot(int slot, const Spans& spans, const Divisor& runs) {
-        if (!spans.cu_seqlens) {
+    INLINE Slot(int slot, const Packing& packing, const Divisor& runs) {
+        if (!packing.cu_seqlens) {
             run = runs.split_off(slot);
             sequence = slot;
             return;
         }
-        const auto first_slot = [&](int n) { return spans.boundary(n) / kSteps + n; };
-        sequence = 0;
-        for (int last = spans.count; sequence < last;) {
-            const int middle = last - (last - sequence) / 2;
-            if (first_slot(middle) <= slot) {
-                sequence = middle;
-            } else {
-                last = middle - 1;
-            }
-        }
+        const auto first_slot = [&](int n) { return packing.boundary(n) / kSteps + n; };
+        sequence = packing.find(slot, first_slot);
         run = slot - first_slot(sequence);
     }
 };
@@ -81,16 +73,16 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     ptx::wait_for_previous_launch();
     if (channel >= plane.channels) return;
 
-    const Slot<kSteps> slot(down * blockDim.y + threadIdx.y, args.spans, args.runs);
-    const bool is_sequence = args.spans.is_sequence(slot.sequence);
-    const Span span = args.spans[slot.sequence];
+    const Slot<kSteps> slot(down * blockDim.y + threadIdx.y, args.packing, args.runs);
+    const bool is_sequence = slot.sequence < args.packing.count;
+    const Span span = args.packing.span(slot.sequence);
     if (slot.run < 0 || slot.run >= ceil_div(span.end - span.begin, kSteps)) return;
     const int first = span.begin + slot.run * kSteps, left = span.end - first;
     const i64 x_step = plane.x.stride[1], y_step = plane.y.stride[1];
     const T* x = plane.x.at(span.batch, first, group, inner);
     T* y = plane.y.at(span.batch, first, channel);
     if (!is_sequence) {
-        for (int t = 0; args.spans.cu_seqlens && t < min(left, kSteps); t++) Token{}.store(y + t * y_step);
+        for (int t = 0; args.packing.cu_seqlens && t < min(left, kSteps); t++) Token{}.store(y + t * y_step);
         return;
     }
 

@@ -7,7 +7,7 @@
 // Options: those of StateTile and Activations; the types T, Gate and Beta; kWarps and kTokens.
 #pragma once
 #include "common/divisor.cuh"
-#include "common/spans.cuh"
+#include "common/packing.cuh"
 #include "kda/activations.cuh"
 #include "kda/state_tile.cuh"
 #include "ptx/grid.cuh"
@@ -22,7 +22,7 @@ struct RecurrentArgs {
     View<typename C::T, 4> o;
     View<float, 4> state;  // Optional: [sequence, head, key, column].
     Activations<C> activations;
-    Spans spans;
+    Packing packing;
     Divisor slices;  // Thread blocks across a head's columns.
     Divisor heads;
     Divisor group;  // Heads that share their q and k.
@@ -101,10 +101,10 @@ __global__ void __launch_bounds__(kWarpSize* C::kWarps)
     const int first_column = args.slices.split_off(sequence) * Block::kColumns;
     const int head = args.heads.split_off(sequence);
     ptx::wait_for_previous_launch();
-    const Span span = args.spans[sequence];
+    const Span span = args.packing.span(sequence);
     if (span.end <= span.begin) return;
     const Block block{args, span.batch, head, first_column};
-    if (!args.spans.is_sequence(sequence)) {
+    if (sequence == args.packing.count) {
         for (int token = span.begin; token < span.end; token++) block.report(token, {});
         return;
     }

@@ -4,11 +4,12 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from cuspear.dtypes import F32
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.gemm.product import ACTIVATION_TYPES
-from cuspear.kernels.spans import span_fields
+from cuspear.kernels.packing import check_counts, packing_fields
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
 from cuspear.runtime.tensor import Tensor
@@ -56,8 +57,9 @@ def plan_conv(
     counts = [y.shape[-1] for y in ys]
     columns = min(patch.columns, next_power_of_two(max(counts) // channels))
     rows, across = patch.threads // columns, ceil_div(max(counts) // channels, columns)
-    spans, runs = span_fields(plan, ys[0], cu_seqlens), ceil_div(tokens, patch.steps)
-    slots = batch * runs if cu_seqlens is None else tokens // patch.steps + spans["count"] + 1
+    packing, runs = packing_fields(plan, cu_seqlens, batch, tokens), ceil_div(tokens, patch.steps)
+    check_counts("the convolution", batch * tokens, packing["count"])
+    slots = batch * runs if cu_seqlens is None else tokens // patch.steps + packing["count"] + 1
 
     state = state if state and width > 1 else Tensor.absent(3, F32)
     kernel = Kernel(
@@ -79,7 +81,7 @@ def plan_conv(
         kResident=patch.resident,
     )
     starts = itertools.accumulate(counts, initial=0)
-    planes = {
+    planes: dict[str, Any] = {
         f"planes[{index}]": {
             "x": x,
             "y": y,
@@ -97,7 +99,7 @@ def plan_conv(
         weight=weight,
         bias=bias or Tensor.absent(1, weight.dtype),
         state=state,
-        spans=spans,
+        packing=packing,
         runs=divisor(runs),
         across=divisor(across),
     )

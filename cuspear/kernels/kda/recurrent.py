@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from cuspear.dtypes import F32
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.kda.inputs import Inputs
-from cuspear.kernels.spans import span_fields
+from cuspear.kernels.packing import check_counts, packing_fields
 from cuspear.runtime.arguments import MAX_INT
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
@@ -32,14 +32,15 @@ WIDE, NARROW = Slice(column_lanes=4, warps=4), Slice(column_lanes=2, warps=4)
 
 
 def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs) -> None:
-    _, tokens, heads, value_dim = out.shape
+    batch, tokens, heads, value_dim = out.shape
     key_heads, key_dim = inputs.q.shape[2:]
     if key_dim > MAX_KEY_DIM:
         raise ValueError(
             f"kda: on a GPU, q and k can have up to {MAX_KEY_DIM} channels a head, got {key_dim}"
         )
-    spans = span_fields(plan, out, inputs.cu_seqlens)
-    jobs = heads * (spans["count"] + (inputs.cu_seqlens is not None))
+    packing = packing_fields(plan, inputs.cu_seqlens, batch, tokens)
+    check_counts("kda", batch * tokens, packing["count"])
+    jobs = heads * (packing["count"] + (inputs.cu_seqlens is not None))
     fills_card = jobs * ceil_div(value_dim, WIDE.columns) >= 2 * plan.target.sm_count
     part = plan.target.pinned.get("kda_slice", WIDE if fills_card and key_dim <= 128 else NARROW)
     slices = ceil_div(value_dim, part.columns)
@@ -67,7 +68,7 @@ def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs) -> None:
         o=out,
         state=inputs.state or Tensor.absent(4, F32),
         activations=inputs.activations(),
-        spans=spans,
+        packing=packing,
         slices=divisor(slices),
         heads=divisor(heads),
         group=divisor(heads // key_heads),

@@ -93,7 +93,7 @@ def _identity_inputs(draw: Draw) -> Inputs:
 def _run_three_ways(x: Array, weight: Array, ring: Array) -> Outputs:
     """Step by step with a launch for each plane; the same with one for all; and all steps in one launch."""
     rings = {way: copy(ring) for way in ("separate", "fused", "prefill")}
-    outputs = {}
+    outputs: Outputs = {}
     for step in range(STEPS):
         xs = [plane[:, step : step + 1] for plane in x]
         fused = causal_conv1d_planes(xs, weight, activation="silu", state=rings["fused"])
