@@ -9,11 +9,16 @@
 //
 // Only the last line needs the state S. The rest is a PreparedChunk, and chunks are prepared side by side.
 //
+// Sums over tokens cancel when keys repeat, so their operands, and the factors of N and P, are tf32. Only the
+// two products that read S have 16-bit operands.
+//
 // Layout: a warp is 8 quads of 4 lanes. Quad g holds tokens 2 g and 2 g + 1, so along a tensor-core
 // operand's token axis come the 8 even tokens and then the 8 odd ones. Along the channel axis, a slice of
 // 16 takes 4 neighbours from each lane of a quad, so that two slices are one 16-byte load.
 #pragma once
 #include "common/pack.cuh"
+#include "common/packing.cuh"
+#include "ptx/mma.cuh"
 #include "ptx/warp.cuh"
 
 namespace cuspear::kda {
@@ -34,6 +39,13 @@ using Floats = Run<float, 4>;
 // in one instruction where rounding takes three.
 INLINE float before_tf32(float x) { return x * (1.f + 0x3p-13f); }
 
+// d (16 x 8) += a (16 x 8) b (8 x 8)
+INLINE void multiply_add_tf32(float* d, const Floats& a, float b0, float b1) {
+    u32 words[4];
+    UNROLLED_FOR (int i = 0; i < 4; i++) words[i] = __float_as_uint(a.values[i]);
+    ptx::mma<float>(d, words, __float_as_uint(b0), __float_as_uint(b1));
+}
+
 // A matrix over a chunk's tokens. Its rows lie even tokens first, which spares bank conflicts.
 struct TokenMatrix {
     Floats rows[2][kChunkTokens / 2][kChunkTokens / 4];
@@ -44,29 +56,49 @@ struct TokenMatrix {
     INLINE Floats* row(int token) { return rows[token % 2][token / 2]; }
 };
 
+// 8 channels of Kr, with tokens side by side. The order spares both its writers and readers bank conflicts.
+struct WrittenKeys {
+    Floats parts[kWarpSize];
+
+    // Tokens 4 `part` and on.
+    INLINE Floats& at(int channel, int part) { return parts[index(channel, part)]; }
+    INLINE const Floats& at(int channel, int part) const { return parts[index(channel, part)]; }
+    static INLINE int index(int channel, int part) { return (4 * channel + part) ^ (channel & 6); }
+};
+
 template <int kKeyDim>
 struct PreparedChunk {
     static constexpr int kSlices = kKeyDim / kSliceChannels;
 
     Words queries[kSlices][kWarpSize], keys[kSlices][kWarpSize];  // Qp, Kp: each lane's B operands.
-    u32 written_keys[kSlices][4][kWarpSize];                      // Kr: 8 x 8 matrices, tokens down.
+    WrittenKeys written_keys[kSlices][2];                         // Kr
     Floats decay[kKeyDim / 4];                                    // e(15, -1)
-    TokenMatrix solve, scores;                                    // M, P, ready for tf32.
+    TokenMatrix solve, scores;                                    // M, P
     Floats key_factors[kChunkTokens / 4];                         // r
     Floats query_factors[kChunkTokens / 4];                       // scale s
 };
 
 // Consecutive tokens of one sequence.
-struct Span {
+struct TokenRun {
     int batch, token, length;
 
+    static INLINE TokenRun of(const Packing& packing, int sequence) {
+        const Span span = packing.span(sequence);
+        return {span.batch, span.begin, max(span.end - span.begin, 0)};
+    }
     INLINE int chunks() const { return ceil_div(length, kChunkTokens); }
     // What is left from chunk `index` on; past the end, the length is 0 or less.
-    INLINE Span from_chunk(int index) const {
+    INLINE TokenRun from_chunk(int index) const {
         return {batch, token + index * kChunkTokens, length - index * kChunkTokens};
     }
     INLINE bool has_mine(int odd) const { return 2 * quad() + odd < length; }
     INLINE int my_token(int odd) const { return token + 2 * quad() + odd; }
 };
+
+// Chunks that are prepared ahead lie in slots, those of a sequence one after another from this one on.
+INLINE int first_slot(const Packing& packing, int sequence) {
+    return packing.cu_seqlens ? packing.boundary(sequence) / kChunkTokens + sequence
+                              : sequence * ceil_div(packing.tokens, kChunkTokens);
+}
 
 }  // namespace cuspear::kda

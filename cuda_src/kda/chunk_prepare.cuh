@@ -66,18 +66,18 @@ struct Preparer {
           key_head(head / inputs.group),
           gate(inputs.activations.gate(head)) {}
 
-    // Starts to bring the first chunk of `span` into L2.
-    INLINE void prefetch(Span span) const {
+    // Starts to bring the first chunk of `run` into L2.
+    INLINE void prefetch(TokenRun run) const {
         const int row = ptx::lane() / 2;
-        if (row >= span.length) return;
-        prefetch_row(inputs.q.at(span.batch, span.token + row, key_head));
-        prefetch_row(inputs.k.at(span.batch, span.token + row, key_head));
-        if constexpr (C::kChannelGates) prefetch_row(inputs.g.at(span.batch, span.token + row, head));
+        if (row >= run.length) return;
+        prefetch_row(inputs.q.at(run.batch, run.token + row, key_head));
+        prefetch_row(inputs.k.at(run.batch, run.token + row, key_head));
+        if constexpr (C::kChannelGates) prefetch_row(inputs.g.at(run.batch, run.token + row, head));
     }
 
-    // Prepares the first chunk of `span`. `scratch` is in shared memory, and may be chunk.solve.
-    INLINE void prepare(Chunk& chunk, TokenMatrix& scratch, Span span) const {
-        Token tokens[2] = {token(span, 0), token(span, 1)};
+    // Prepares the first chunk of `run`. `scratch` is in shared memory, and may be chunk.solve.
+    INLINE void prepare(Chunk& chunk, TokenMatrix& scratch, TokenRun run) const {
+        Token tokens[2] = {token(run, 0), token(run, 1)};
         Raw next[2] = {tokens[0].load_next(), tokens[1].load_next()};
         ChannelDecays decays[4];
         if constexpr (!C::kChannelGates) {
@@ -85,7 +85,7 @@ struct Preparer {
             decays[1] = decays[2] = decays[3] = decays[0];
         }
 
-        Scores<T> scores;
+        Scores scores;
 #pragma unroll 1
         for (int first = 0; first < Chunk::kSlices; first += 2) {
             const Raw raw[2] = {next[0], next[1]};
@@ -152,12 +152,12 @@ struct Preparer {
         }
     };
 
-    INLINE Token token(Span span, int odd) const {
+    INLINE Token token(TokenRun run, int odd) const {
         const auto row = [&](const auto& view, int head, int channel) {
-            const auto* even = view.at(span.batch, span.my_token(0), head) + channel;
+            const auto* even = view.at(run.batch, run.my_token(0), head) + channel;
             return odd ? even + view.stride[1] : even;
         };
-        Token token = {span.has_mine(odd), row(inputs.q, key_head, first_channel(0)),
+        Token token = {run.has_mine(odd), row(inputs.q, key_head, first_channel(0)),
                        row(inputs.k, key_head, first_channel(0)),
                        row(inputs.g, head, C::kChannelGates ? first_channel(0) : 0)};
         if (token.exists) {
@@ -178,14 +178,17 @@ struct Preparer {
 
     static INLINE void store_slice(Chunk& chunk, int slice, const Slice& q, const Slice& k,
                                    const Slice& written) {
-        chunk.queries[slice][ptx::lane()] = q.as_b<T>();
-        chunk.keys[slice][ptx::lane()] = k.as_b<T>();
-        const Words matrices = written.as_a<T>();
-        UNROLLED_FOR (int i = 0; i < 4; i++) chunk.written_keys[slice][i][ptx::lane()] = matrices.values[i];
+        chunk.queries[slice][ptx::lane()] = q.rounded<T>();
+        chunk.keys[slice][ptx::lane()] = k.rounded<T>();
+        UNROLLED_FOR (int c = 0; c < 4; c++) {
+            Floats& tokens = chunk.written_keys[slice][c / 2].at(2 * quad_lane() + c % 2, quad() / 2);
+            const float mine[2] = {before_tf32(written.values[0][c]), before_tf32(written.values[1][c])};
+            store_run<2>(tokens.values + quad() % 2 * 2, mine);
+        }
     }
 
     // What belongs to this quad's even or odd token: its factors, its row of P, and its row of M's system.
-    INLINE void store_rows(Chunk& chunk, TokenMatrix& system, const Scores<T>& scores, int odd,
+    INLINE void store_rows(Chunk& chunk, TokenMatrix& system, const Scores& scores, int odd,
                            typename C::Beta raw_beta) const {
         const Activations<C>& activations = inputs.activations;
         const int token = 2 * quad() + odd;
@@ -202,17 +205,6 @@ struct Preparer {
             chunk.key_factors[token / 4].values[token % 4] = r;
             chunk.query_factors[token / 4].values[token % 4] =
                 activations.scale * activations.norm_factor(scores.query_squares[odd]);
-        }
-        if constexpr (kSame<T, f16>) normalize_written_keys(chunk, odd, r);
-    }
-
-    // U carries the factor r, which can take it out of f16's range. So in f16, Kr takes that factor over.
-    static INLINE void normalize_written_keys(Chunk& chunk, int odd, float r) {
-        UNROLLED_FOR (auto& matrices : chunk.written_keys) {
-            UNROLLED_FOR (int i = odd; i < 4; i += 2) {
-                u32& word = matrices[i][ptx::lane()];
-                word = ptx::pack_pair<T>(r * ptx::unpack_half<T>(word, 0), r * ptx::unpack_half<T>(word, 1));
-            }
         }
     }
 };

@@ -12,11 +12,8 @@
 #include "kda/chunk_prepare.cuh"
 #include "kda/chunk_state.cuh"
 #include "ptx/grid.cuh"
-#include "swr/blocks.cuh"
 
 namespace cuspear::kda {
-
-static_assert(swr::kSteps == kChunkTokens, "chunks are numbered as the recurrence's blocks are");
 
 template <class C>
 struct ChunkScanArgs {
@@ -24,7 +21,7 @@ struct ChunkScanArgs {
     View<const typename C::T, 4> v;
     View<typename C::T, 4> out;
     View<float, 4> state;  // Optional.
-    swr::Sequences sequences;
+    Packing packing;
     int heads, parts;  // Blocks for each head.
 };
 
@@ -47,15 +44,13 @@ struct ChunkScan {
     const ChunkScanArgs<C>& args;
     Shared& shared;
     int sequence, head, part;
-    Span span;
+    TokenRun run;
 
     INLINE ChunkScan(const ChunkScanArgs<C>& args, Shared& shared) : args(args), shared(shared) {
-        const swr::Sequences& sequences = args.sequences;
         part = blockIdx.x % args.parts;
         head = blockIdx.x / args.parts % args.heads;
         sequence = blockIdx.x / args.parts / args.heads;
-        span = sequences.cu_seqlens ? Span{0, sequences.boundary(sequence), sequences.length(sequence)}
-                                    : Span{sequence, 0, sequences.tokens};
+        run = TokenRun::of(args.packing, sequence);
     }
 
     // Calls fill(stage, chunk's index) for each of this producer's chunks.
@@ -63,7 +58,7 @@ struct ChunkScan {
     INLINE void take_turns(int producer, Fill fill) const {
         typename Ring::Cursor at;
         at.skip(producer);
-        for (int index = producer; index < span.chunks(); index += C::kProducers, at.skip(C::kProducers)) {
+        for (int index = producer; index < run.chunks(); index += C::kProducers, at.skip(C::kProducers)) {
             shared.ring.wait_until_empty(at);
             fill(shared.stages[at.stage], index);
             __syncwarp();
@@ -73,18 +68,16 @@ struct ChunkScan {
 
     INLINE void produce(int producer) const {
         if constexpr (C::kPreparedAhead) {
-            const swr::Sequences& sequences = args.sequences;
-            const int first_slot =
-                sequences.cu_seqlens ? sequences.first_packed_slot(sequence) : sequence * sequences.slots;
+            const int first = first_slot(args.packing, sequence);
             take_turns(producer, [&](Chunk& stage, int index) {
-                copy_chunk(stage, args.source.at(head, first_slot + index));
+                copy_chunk(stage, args.source.at(head, first + index));
             });
         } else {
             const Preparer<C> preparer(args.source, shared.bias, head);
-            preparer.prefetch(span.from_chunk(producer));
+            preparer.prefetch(run.from_chunk(producer));
             take_turns(producer, [&](Chunk& stage, int index) {
-                preparer.prefetch(span.from_chunk(index + C::kProducers));
-                preparer.prepare(stage, stage.solve, span.from_chunk(index));
+                preparer.prefetch(run.from_chunk(index + C::kProducers));
+                preparer.prepare(stage, stage.solve, run.from_chunk(index));
             });
         }
     }
@@ -92,8 +85,7 @@ struct ChunkScan {
     static INLINE void copy_chunk(Chunk& stage, const u8* source) {
         UNROLLED_FOR (int first = 0; first < sizeof(Chunk); first += 16 * kWarpSize) {
             const int byte = first + 16 * ptx::lane();
-            if (byte < sizeof(Chunk))
-                ptx::copy_async<16>(ptx::shared_address(&stage) + byte, source + byte, 16);
+            if (byte < sizeof(Chunk)) ptx::copy_async(ptx::shared_address(&stage) + byte, source + byte);
         }
         ptx::commit_copies();
         ptx::wait_for_copies<0>();
@@ -104,7 +96,7 @@ struct ChunkScan {
     // Where this lane's even token of the first chunk lies in v or out.
     template <class Element>
     INLINE Element* my_row(const View<Element, 4>& view, int scanner) const {
-        return ptx::advance(view.at(span.batch, span.my_token(0), head),
+        return ptx::advance(view.at(run.batch, run.my_token(0), head),
                             first_column(scanner) + 4 * quad_lane());
     }
 
@@ -114,7 +106,7 @@ struct ChunkScan {
         const auto request_values = [&](int index) {
             UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
                 const u32 target = ptx::shared_address(&values[u32(index) % kValuesAhead][odd][ptx::lane()]);
-                const int bytes = span.from_chunk(index).has_mine(odd) ? sizeof(StripRow) : 0;
+                const int bytes = run.from_chunk(index).has_mine(odd) ? sizeof(StripRow) : 0;
                 ptx::copy_async<sizeof(StripRow)>(target, v + odd * args.v.stride[1], bytes);
             }
             ptx::commit_copies();
@@ -132,7 +124,7 @@ struct ChunkScan {
         T* out = my_row(args.out, scanner);
         typename Ring::Cursor at;
 #pragma unroll 1
-        for (int index = 0; index < span.chunks(); index++, at.next()) {
+        for (int index = 0; index < run.chunks(); index++, at.next()) {
             shared.ring.wait_until_full(at);
             ptx::wait_for_copies<kValuesAhead - 1>();
             const auto& landed = values[u32(index) % kValuesAhead];
@@ -143,7 +135,7 @@ struct ChunkScan {
             request_values(index + kValuesAhead);
             UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
                 auto* target = reinterpret_cast<StripRow*>(out + odd * args.out.stride[1]);
-                if (span.from_chunk(index).has_mine(odd)) *target = rows[odd];
+                if (run.from_chunk(index).has_mine(odd)) *target = rows[odd];
             }
             out = ptx::advance(out, kChunkTokens * args.out.stride[1]);
         }
@@ -154,8 +146,8 @@ struct ChunkScan {
 
     // For the tokens past the last packed sequence.
     INLINE void write_zeros(int scanner) const {
-        for (int row = quad(); row < span.length; row += kWarpSize / 4) {
-            T* target = args.out.at(0, span.token + row, head) + first_column(scanner) + 4 * quad_lane();
+        for (int row = quad(); row < run.length; row += kWarpSize / 4) {
+            T* target = args.out.at(0, run.token + row, head) + first_column(scanner) + 4 * quad_lane();
             *reinterpret_cast<StripRow*>(target) = {};
         }
     }
@@ -166,14 +158,14 @@ __global__ void __launch_bounds__((C::kScanners + C::kProducers) * kWarpSize, 1)
     chunk_scan(const __grid_constant__ ChunkScanArgs<C> args) {
     auto& shared = dynamic_shared<typename ChunkScan<C>::Shared, C::kSharedBytes>();
     const int warp = ptx::warp();
-    if (threadIdx.x == 0) shared.ring.init(C::kScanners);
+    if (warp == 0) shared.ring.init(C::kScanners);
     ptx::wait_for_previous_launch();
     const ChunkScan<C> block(args, shared);
-    if (block.span.length == 0) return;
+    if (block.run.length == 0) return;
     if constexpr (!C::kPreparedAhead) shared.bias.load(args.source.activations, block.head);
     __syncthreads();
 
-    if (block.sequence == args.sequences.count) {
+    if (block.sequence == args.packing.count) {
         if (warp < C::kScanners) block.write_zeros(warp);
     } else if (warp < C::kScanners) {
         block.scan(warp);

@@ -6,7 +6,6 @@
 // divided, no logarithms cancel, and no token's result depends on a later token.
 #pragma once
 #include "kda/chunk.cuh"
-#include "ptx/mma.cuh"
 
 namespace cuspear::kda {
 
@@ -39,17 +38,14 @@ struct ChannelDecays {
 struct Slice {
     float values[2][4];
 
+    // As a 16-bit B operand.
     template <class T>
-    INLINE u32 pair(int odd, int index) const {
-        return ptx::pack_pair<T>(values[odd][2 * index], values[odd][2 * index + 1]);
-    }
-    template <class T>
-    INLINE Words as_a() const {
-        return {pair<T>(0, 0), pair<T>(1, 0), pair<T>(0, 1), pair<T>(1, 1)};
-    }
-    template <class T>
-    INLINE Words as_b() const {
-        return {pair<T>(0, 0), pair<T>(0, 1), pair<T>(1, 0), pair<T>(1, 1)};
+    INLINE Words rounded() const {
+        Words words;
+        UNROLLED_FOR (int i = 0; i < 4; i++) {
+            words.values[i] = ptx::pack_pair<T>(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
+        }
+        return words;
     }
     INLINE void scale_if(bool wanted, int channel, float factor) {
         UNROLLED_FOR (auto& token : values)
@@ -57,11 +53,14 @@ struct Slice {
     }
 };
 
-// d (16 x 16) += a b
-template <class T>
-INLINE void multiply_add(float (&d)[8], const Words& a, const Words& b) {
-    ptx::mma<T>(d, a.values, b.values[0], b.values[1]);
-    ptx::mma<T>(d + 4, a.values, b.values[2], b.values[3]);
+// d[i, j] += sum(a_i b_j)
+INLINE void add_dot_products(float (&d)[8], const Slice& a, const Slice& b) {
+    UNROLLED_FOR (int c = 0; c < 4; c += 2) {
+        const Floats rows = {a.values[0][c], a.values[1][c], a.values[0][c + 1], a.values[1][c + 1]};
+        UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
+            multiply_add_tf32(d + 4 * odd, rows, b.values[odd][c], b.values[odd][c + 1]);
+        }
+    }
 }
 
 // The lower triangle of sum(x_i k_j e(i, j)), summed slice by slice.
@@ -89,7 +88,6 @@ struct Triangle {
     }
 };
 
-template <class T>
 struct Scores {
     Triangle queries, keys;  // P; N, with the keys' squared lengths on its diagonal.
     float query_squares[2] = {};
@@ -113,9 +111,8 @@ struct Scores {
             }
         }
         UNROLLED_FOR (int join = 0; join < kJoins; join++) {
-            const Words earlier_keys = written.as_b<T>();
-            multiply_add<T>(queries.joins[join], q.as_a<T>(), earlier_keys);
-            multiply_add<T>(keys.joins[join], k.as_a<T>(), earlier_keys);
+            add_dot_products(queries.joins[join], q, written);
+            add_dot_products(keys.joins[join], k, written);
             UNROLLED_FOR (int c = 0; c < 4; c++) {
                 q.scale_if(in_later_half(join), c, decays[c].other_half[join]);
                 k.scale_if(in_later_half(join), c, decays[c].other_half[join]);

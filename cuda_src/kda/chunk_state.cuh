@@ -4,10 +4,8 @@
 // [column, channel]; then each product's result is the next one's A operand and never leaves the registers.
 // Row 8 h + 2 q + e of the accumulators is column 4 q + 2 h + e, so that a lane moves 8 bytes of v and out.
 #pragma once
-#include "kda/chunk_scores.cuh"
-#include "ptx/address.cuh"
+#include "kda/chunk.cuh"
 #include "ptx/fragment.cuh"
-#include "ptx/math.cuh"
 
 namespace cuspear::kda {
 
@@ -15,6 +13,21 @@ constexpr int kStripColumns = 16;
 
 // Columns 4 quad_lane() and on of one token of a strip.
 using StripRow = Run<u32, 2>;
+
+// 16 x 16 accumulators as an A operand.
+template <class T>
+INLINE Words rounded(const float (&d)[8]) {
+    Words words;
+    UNROLLED_FOR (int i = 0; i < 4; i++) words.values[i] = ptx::pack_pair<T>(d[2 * i], d[2 * i + 1]);
+    return words;
+}
+
+// d (16 x 16) += a b
+template <class T>
+INLINE void multiply_add(float (&d)[8], const Words& a, const Words b) {
+    ptx::mma<T>(d, a.values, b.values[0], b.values[1]);
+    ptx::mma<T>(d + 4, a.values, b.values[2], b.values[3]);
+}
 
 // Accumulators [column, token]. A lane has two columns of tokens 4 quad_lane() and on.
 struct TokenStrip {
@@ -38,24 +51,17 @@ struct TokenStrip {
         UNROLLED_FOR (int i = 0; i < 4; i++) rows[i / 2].values[i % 2] = ptx::transposed(words.values[i]);
     }
 
-    // 16 x 16 accumulators as an A operand.
-    template <class T>
-    static INLINE Words rounded(const float (&d)[8]) {
-        Words words;
-        UNROLLED_FOR (int i = 0; i < 4; i++) words.values[i] = ptx::pack_pair<T>(d[2 * i], d[2 * i + 1]);
-        return words;
-    }
-
-    // this += matrix x, over tokens. In tf32, as the terms of these sums cancel when keys repeat.
-    INLINE void add_product(const Floats (&matrix)[2], const TokenStrip& x) {
+    // sum (16 x 8) += this b, where `b` is this lane's tokens of column quad() of a matrix [token, 8].
+    INLINE void add_product_to(float* sum, const Floats b) const {
         UNROLLED_FOR (int step = 0; step < 2; step++) {
-            u32 a[4];
-            UNROLLED_FOR (int i = 0; i < 4; i++) a[i] = __float_as_uint(before_tf32(x.d[2 * i + step]));
-            UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
-                const float* b = matrix[odd].values + 2 * step;
-                ptx::mma<float>(d + 4 * odd, a, __float_as_uint(b[0]), __float_as_uint(b[1]));
-            }
+            Floats a;
+            UNROLLED_FOR (int i = 0; i < 4; i++) a.values[i] = before_tf32(d[2 * i + step]);
+            multiply_add_tf32(sum, a, b.values[2 * step], b.values[2 * step + 1]);
         }
+    }
+    // this += matrix x, over tokens.
+    INLINE void add_product(const TokenMatrix& matrix, const TokenStrip& x) {
+        UNROLLED_FOR (int odd = 0; odd < 2; odd++) x.add_product_to(d + 4 * odd, matrix.mine(odd));
     }
 };
 
@@ -79,37 +85,29 @@ struct StateStrip {
     INLINE TokenStrip advance(const Chunk& chunk, TokenStrip v) {
         TokenStrip recalled = {}, out = {}, u = {};
         UNROLLED_FOR (int slice = 0; slice < Chunk::kSlices; slice++) {
-            const Words state = TokenStrip::rounded<T>(slices[slice]);
-            multiply_add<T>(recalled.d, state, Words(chunk.keys[slice][ptx::lane()]));
-            multiply_add<T>(out.d, state, Words(chunk.queries[slice][ptx::lane()]));
+            const Words state = rounded<T>(slices[slice]);
+            multiply_add<T>(recalled.d, state, chunk.keys[slice][ptx::lane()]);
+            multiply_add<T>(out.d, state, chunk.queries[slice][ptx::lane()]);
             const Floats decay = chunk.decay[first_channel(slice) / 4];
             UNROLLED_FOR (int i = 0; i < 8; i++) slices[slice][i] *= decay.values[channel_of(i)];
         }
 
         const Floats r = chunk.key_factors[quad_lane()], s = chunk.query_factors[quad_lane()];
         UNROLLED_FOR (int i = 0; i < 8; i++) v.d[i] -= r.values[TokenStrip::token_of(i)] * recalled.d[i];
-        u.add_product({chunk.solve.mine(0), chunk.solve.mine(1)}, v);
-        out.add_product({chunk.scores.mine(0), chunk.scores.mine(1)}, u);
-        UNROLLED_FOR (int i = 0; i < 8; i++) {
-            out.d[i] *= s.values[TokenStrip::token_of(i)];
-            if constexpr (kSame<T, f16>) u.d[i] *= ptx::reciprocal(r.values[TokenStrip::token_of(i)]);
+        u.add_product(chunk.solve, v);
+        out.add_product(chunk.scores, u);
+        UNROLLED_FOR (int i = 0; i < 8; i++) out.d[i] *= s.values[TokenStrip::token_of(i)];
+        UNROLLED_FOR (int slice = 0; slice < Chunk::kSlices; slice++) {
+            UNROLLED_FOR (int half = 0; half < 2; half++) {
+                u.add_product_to(slices[slice] + 4 * half,
+                                 chunk.written_keys[slice][half].at(quad(), quad_lane()));
+            }
         }
-        write(chunk, TokenStrip::rounded<T>(u.d));
         return out;
     }
 
   private:
     static INLINE constexpr int channel_of(int i) { return i / 4 * 2 + i % 2; }
-
-    // S += Kr' U
-    INLINE void write(const Chunk& chunk, const Words& u) {
-        const u32 my_row = ptx::shared_address(chunk.written_keys) + 16 * ptx::lane();
-        UNROLLED_FOR (int slice = 0; slice < Chunk::kSlices; slice++) {
-            Words keys;
-            ptx::load_matrices<true>(keys.values, my_row + slice * sizeof(chunk.written_keys[0]));
-            multiply_add<T>(slices[slice], u, keys);
-        }
-    }
 };
 
 }  // namespace cuspear::kda

@@ -50,7 +50,11 @@ struct Barrier {
 #undef CUSPEAR_BARRIER_WAIT
 
 // After Barrier::init, before the sync that lets other threads and TMA use the barriers.
-INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+INLINE void fence_barrier_init() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
 
 // Named barriers, with ids 1 to 15. `threads` counts those that sync and those that only arrive.
 INLINE void named_sync(int id, int threads) {

@@ -8,7 +8,7 @@ import numpy as np
 from cuspear.dtypes import BF16, F16, F32
 from cuspear.kernels.copy import staged_input, staged_output
 from cuspear.kernels.kda.inputs import Inputs
-from cuspear.kernels.scan import Sequences
+from cuspear.kernels.packing import check_counts, packing_fields
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.target import Target
@@ -58,16 +58,17 @@ def can_run(inputs: Inputs, target: Target) -> bool:
 def plan_chunked(plan: Plan, out: Tensor, inputs: Inputs) -> None:
     if out.size == 0:
         return
-    key_dim, (heads, value_dim) = inputs.k.shape[-1], inputs.v.shape[2:]
-    sequences = Sequences.of(plan, inputs.v, inputs.cu_seqlens, None)
-    count = sequences.fields["count"]
+    key_dim, (batch, tokens, heads, value_dim) = inputs.k.shape[-1], inputs.v.shape
+    packing = packing_fields(plan, inputs.cu_seqlens, batch, tokens)
+    count = packing["count"]
+    check_counts("kda", batch * tokens, count)
     roles = plan.target.pinned.get("kda_chunked") or _choose_roles(plan.target, count * heads)
     roles = roles.fitted(plan.target, key_dim, value_dim)
 
     options = {"T": inputs.v.dtype, "kKeyDim": key_dim}
     source: Tensor | dict[str, Any]
     if roles.prepared_ahead:
-        source = _plan_ahead(plan, inputs, sequences)
+        source = _plan_ahead(plan, inputs, packing)
     else:
         source, options = _chunk_inputs(plan, inputs), options | inputs.gate_options()
     kernel = Kernel(
@@ -93,7 +94,7 @@ def plan_chunked(plan: Plan, out: Tensor, inputs: Inputs) -> None:
             v=v,
             out=written,
             state=Tensor.absent(4, F32) if inputs.state is None else inputs.state,
-            sequences=sequences.fields,
+            packing=packing,
             heads=heads,
             parts=parts,
         )
@@ -107,8 +108,8 @@ def _choose_roles(target: Target, scans: int) -> Roles:
 
 
 def _chunk_bytes(key_dim: int) -> int:
-    """The size of a PreparedChunk: three 16-bit tiles, then floats."""
-    return 3 * CHUNK * key_dim * 2 + 4 * (key_dim + 2 * CHUNK * CHUNK + 2 * CHUNK)
+    """The size of a PreparedChunk: Qp and Kp in 16 bits, and the rest in floats."""
+    return 2 * CHUNK * key_dim * 2 + 4 * (CHUNK * key_dim + key_dim + 2 * CHUNK * CHUNK + 2 * CHUNK)
 
 
 def _chunk_inputs(plan: Plan, inputs: Inputs) -> dict[str, Any]:
@@ -124,10 +125,12 @@ def _chunk_inputs(plan: Plan, inputs: Inputs) -> dict[str, Any]:
     }
 
 
-def _plan_ahead(plan: Plan, inputs: Inputs, sequences: Sequences) -> Tensor:
+def _plan_ahead(plan: Plan, inputs: Inputs, packing: dict[str, Any]) -> Tensor:
     """Prepare all chunks, and return them as [head, slot, byte]."""
-    key_dim, heads = inputs.k.shape[-1], inputs.v.shape[2]
-    prepared = plan.empty((heads, sequences.slot_count, _chunk_bytes(key_dim)), np.dtype(np.uint8))
+    key_dim, (batch, tokens, heads, _) = inputs.k.shape[-1], inputs.v.shape
+    is_packed = inputs.cu_seqlens is not None
+    slots = tokens // CHUNK + packing["count"] if is_packed else batch * ceil_div(tokens, CHUNK)
+    prepared = plan.empty((heads, slots, _chunk_bytes(key_dim)), np.dtype(np.uint8))
     kernel = Kernel(
         "kda/chunk_ahead.cuh",
         "kda::prepare_ahead",
@@ -140,11 +143,11 @@ def _plan_ahead(plan: Plan, inputs: Inputs, sequences: Sequences) -> Tensor:
     )
     plan.launch(
         kernel,
-        grid=heads * ceil_div(sequences.slot_count, AHEAD_WARPS),
+        grid=heads * ceil_div(slots, AHEAD_WARPS),
         block=WARP * AHEAD_WARPS,
         inputs=_chunk_inputs(plan, inputs),
         prepared=prepared,
-        sequences=sequences.fields,
+        packing=packing,
         heads=heads,
     )
     return prepared
