@@ -1,74 +1,30 @@
 """Hopper-speed kernels for hybrid model architectures, called like NumPy.
 
-CuPy arrays run on the GPU and NumPy arrays on the CPU. Importing the package needs neither a GPU nor CuPy.
+CuPy arrays run on the GPU and NumPy arrays on the CPU. Importing the package needs neither a GPU nor CuPy,
+and each family loads when it is first used. The public names are listed in `__init__.pyi`.
 """
 
+import ast
 import importlib
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from ml_dtypes import bfloat16
-from numpy import float16, float32
+_HOMES = {
+    alias.name: statement.module
+    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
+    if isinstance(statement, ast.ImportFrom)
+    for alias in statement.names
+}
+__all__ = sorted(_HOMES)
 
-from cuspear import nn, profiler
-from cuspear.arrays import asarray, asnumpy, randn, zeros
-from cuspear.capture import capture
-from cuspear.files import load, save
-from cuspear.ops.attention import flash_attention, naive_attention, tiled_attention
-from cuspear.ops.gemm import gemm, tensor_core_gemm, tensor_core_gemm_int8
-from cuspear.ops.linear import linear, linear_vjp
-from cuspear.ops.rope import rope
-from cuspear.ops.sam import sam_attention
-from cuspear.ops.swr import swr, swr_state, swr_vjp
-from cuspear.runtime.devices import device_info
-from cuspear.runtime.libraries import CudaUnavailableError, cuda_available
-from cuspear.runtime.streams import stream
-from cuspear.runtime.target import backend
-from cuspear.state import State
-from cuspear.version import __version__
 
-if TYPE_CHECKING:
-    from cuspear import testing
-else:
-
-    def __getattr__(name: str) -> object:
-        """`testing` loads on first use."""
-        if name == "testing":
-            return importlib.import_module("cuspear.testing")
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
         raise AttributeError(f"module 'cuspear' has no attribute {name!r}")
+    if _HOMES[name] == __name__:
+        return importlib.import_module(f"{__name__}.{name}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]
 
 
-__all__ = [
-    "CudaUnavailableError",
-    "State",
-    "__version__",
-    "asarray",
-    "asnumpy",
-    "backend",
-    "bfloat16",
-    "capture",
-    "cuda_available",
-    "device_info",
-    "flash_attention",
-    "float16",
-    "float32",
-    "gemm",
-    "linear",
-    "linear_vjp",
-    "load",
-    "naive_attention",
-    "nn",
-    "profiler",
-    "randn",
-    "rope",
-    "sam_attention",
-    "save",
-    "stream",
-    "swr",
-    "swr_state",
-    "swr_vjp",
-    "tensor_core_gemm",
-    "tensor_core_gemm_int8",
-    "testing",
-    "tiled_attention",
-    "zeros",
-]
+def __dir__() -> list[str]:
+    return __all__

@@ -19,8 +19,7 @@ from attention_helpers import (
     random_qkv,
 )
 from gemm_helpers import fetch, gpu_only, normal
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64, I32

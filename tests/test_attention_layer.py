@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from attention_helpers import assert_near, formula, rotated
 from gemm_helpers import fetch, gpu_only, normal
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, F64, I32

@@ -5,8 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from cuspear.cli import bench_gemm as command
-from cuspear.cli import main
+from cuspear.cli import bench_gemm as command, main
 from cuspear.dtypes import BF16, F16, F32, I8
 from cuspear.kernels.gemm.tiling import Tile
 from cuspear.profiler import Measurement

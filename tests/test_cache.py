@@ -12,8 +12,7 @@ import cuspear as cs
 from cuspear.dtypes import BF16, F16
 from cuspear.ops.dispatch import dry_run
 from cuspear.runtime import cache, compiler
-from cuspear.runtime.target import HOPPER_ARCH as ARCH
-from cuspear.runtime.target import Target
+from cuspear.runtime.target import HOPPER_ARCH as ARCH, Target
 
 pytestmark = needs_nvrtc
 

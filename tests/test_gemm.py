@@ -21,8 +21,7 @@ from gemm_helpers import (
     layouts,
     normal,
 )
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import cuspear as cs

@@ -18,8 +18,7 @@ from gemm_helpers import (
     layouts,
     normal,
 )
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64, I8

@@ -9,8 +9,8 @@ import pytest
 from toolchain import ROOT, needs_nvrtc, run_python
 
 
-def test_importing_loads_no_heavy_library():
-    loaded = set(run_python("import cuspear; print(*sys.modules)").split())
+def test_importing_every_public_name_loads_no_heavy_library():
+    loaded = set(run_python("from cuspear import *; print(*sys.modules)").split())
     assert "cuspear.profiler" in loaded
     assert loaded.isdisjoint({"cupy", "cuda.bindings", "torch", "rich", "click", "matplotlib"})
     assert loaded.isdisjoint({"cuspear.testing", "cuspear.runtime.compiler", "concurrent.futures"})
@@ -28,7 +28,7 @@ def test_importing_takes_less_than_three_times_as_long_as_numpy_alone(tmp_path):
         start = thread_time()
         import numpy
         numpy_alone = thread_time() - start
-        import cuspear
+        from cuspear import swr
         print((thread_time() - start) / numpy_alone)
     """
     bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": tmp_path}

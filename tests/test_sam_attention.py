@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from attention_helpers import DIM, along_first, assert_near, assert_tokens, filled, formula, random_qkv
 from gemm_helpers import LAYOUTS, fetch, normal
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64

@@ -1,4 +1,4 @@
-"""The masks and scores that plug into the flash kernels; see masks.cuh and scores.cuh in cuda_src/attention."""
+"""The masks and scores that plug into the flash kernels: cuda_src/attention/{masks,scores}.cuh."""
 
 from typing import Any, NamedTuple
 

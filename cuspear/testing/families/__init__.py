@@ -1,8 +1,7 @@
 """The table of cases: a file for each family of kernels."""
 
 from cuspear.testing.case import Family
-from cuspear.testing.families import array, attention, gemm, phalanx, rope, sam, swr
+from cuspear.testing.families import array, attention, conv, gemm, kda, norm, phalanx, rope, sam, swr
 
-FAMILIES: dict[str, Family] = {
-    module.FAMILY.name: module.FAMILY for module in (array, swr, gemm, phalanx, attention, sam, rope)
-}
+_IN_ORDER = (array, swr, gemm, phalanx, attention, sam, rope, conv, norm, kda)
+FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _IN_ORDER}
