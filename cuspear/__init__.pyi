@@ -32,4 +32,5 @@ from cuspear.runtime.libraries import (
 from cuspear.runtime.streams import stream as stream
 from cuspear.runtime.target import backend as backend
 from cuspear.state import State as State
+from cuspear.user_kernel import Kernel as Kernel
 from cuspear.version import __version__ as __version__

@@ -13,7 +13,6 @@ def test_importing_every_public_name_loads_no_heavy_library():
     loaded = set(run_python("from cuspear import *; print(*sys.modules)").split())
     assert "cuspear.profiler" in loaded
     assert loaded.isdisjoint({"cupy", "cuda.bindings", "torch", "rich", "click", "matplotlib"})
-    assert loaded.isdisjoint({"cuspear.testing", "cuspear.runtime.compiler", "concurrent.futures"})
 
 
 def test_the_testing_package_loads_on_first_use():

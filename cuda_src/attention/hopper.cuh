@@ -116,8 +116,7 @@ struct Hopper {
                 ragged_parity ^= 1;
                 tile.clear_rows_from(keys);
                 ptx::fence_shared_for_async();
-                __syncwarp();
-                if (ptx::elect_one()) shared.v_ring.full[at.stage].arrive();
+                shared.v_ring.publish(at);
             }
         });
     }

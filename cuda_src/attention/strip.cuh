@@ -37,7 +37,8 @@ struct Strip {
         const int my_first_key = first_key + ptx::lane() % 4 * 2;
         if constexpr (!kSame<typename C::Score, PositivelyScaled>) {
             UNROLLED_FOR (int i = 0; i < kScores; i++) {
-                s[i] = score_rows[i / 2 % 2](s[i], {min(my_first_key + column(i), job.keys - 1), column(i)});
+                s[i] =
+                    score_rows[i / 2 % 2](s[i], Key{min(my_first_key + column(i), job.keys - 1), column(i)});
             }
         }
         if (first_key < seen_by_all.begin || first_key + C::kKeys > seen_by_all.end) {

@@ -8,7 +8,7 @@ namespace cuspear {
 // With kBlocks > 1, the blocks of a cluster load into each other's stages, so each waits for all consumers.
 template <int kStages, int kBlocks = 1>
 struct Ring {
-    ptx::Barrier full[kStages];   // One producer arrives, and the stage's bytes land.
+    ptx::Barrier full[kStages];   // The producer arrives, and the stage's bytes land.
     ptx::Barrier empty[kStages];  // Each warp that read the stage arrives, from each block.
 
     // Each thread follows the ring with a cursor of its own, which runs on from tile to tile.
@@ -26,10 +26,10 @@ struct Ring {
     };
 
     // By one whole warp, before a sync of the block or cluster.
-    INLINE void init(int consumer_warps) {
+    INLINE void init(int consumer_warps, int producer_warps = 1) {
         static_assert(kStages <= kWarpSize);
         if (ptx::lane() < kStages) {
-            full[ptx::lane()].init(1);
+            full[ptx::lane()].init(producer_warps);
             empty[ptx::lane()].init(consumer_warps * kBlocks);
         }
         ptx::fence_barrier_init();
@@ -42,6 +42,12 @@ struct Ring {
         wait_until_empty(at);
         full[at.stage].arrive_expecting(bytes);
         return full[at.stage];
+    }
+
+    // By a whole producer warp that filled its part of the stage with ordinary stores.
+    INLINE void publish(Cursor at) {
+        __syncwarp();
+        if (ptx::lane() == 0) full[at.stage].arrive();
     }
 
     INLINE void wait_until_full(Cursor at) { full[at.stage].wait(at.parity); }

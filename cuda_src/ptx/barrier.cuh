@@ -40,7 +40,8 @@ struct Barrier {
     INLINE void wait(u32 parity) {
         asm volatile(
             "{ .reg .pred done;\n"
-            "AGAIN: " CUSPEAR_BARRIER_WAIT ".parity.shared::cta.b64 done, [%0], %1;\n"
+            "AGAIN: " CUSPEAR_BARRIER_WAIT
+            ".parity.shared::cta.b64 done, [%0], %1;\n"
             "@!done bra AGAIN; }" ::"r"(shared_address(this)),
             "r"(parity)
             : "memory");

@@ -46,19 +46,20 @@ struct ProjectAndMix {
     using Stage = gemm::Stage<Product>;
     using Ring = cuspear::Ring<4, kCluster>;
     using BiasRing = cuspear::Ring<2>;
+    using Handover = cuspear::Ring<1>;  // Of `projected`, from the multipliers to the mixers.
 
     struct Shared {
         Stage stages[4];
         T projected[Product::kTileM][Product::kTileN];  // Rows of 25 x 16 bytes spread over the banks.
-        Exchange<Mixing> local_sums;
+        Exchange<Mixing>
+            local_sums[2];  // In turn, so that a fast warp overwrites none that a slow one needs.
         alignas(8) float biases[2][Product::kTileN];
         Ring ring;
         BiasRing bias_ring;
+        Handover handover;
     };
 
-    // Named barriers. The first two join the multipliers and the mixers; the third, the mixers alone.
-    static constexpr int kProjectedFull = 1, kProjectedFree = 2, kSumsPublished = 3;
-    static constexpr int kHandoverThreads = 3 * ptx::kWarpgroupSize;
+    static constexpr int kSumsPublished = 1;  // A named barrier of the mixers.
 
     struct Job {
         int first_slot, first_head, first_group;
@@ -69,16 +70,14 @@ struct ProjectAndMix {
 
     static INLINE int rank() { return blockIdx.x % kCluster; }
 
-    // Calls visit(job, is_first, is_last). Blocks that run together read the same tokens.
+    // Blocks that run together read the same tokens.
     template <class Visit>
     INLINE void for_each_job(Visit visit) const {
-        const int first = blockIdx.x / kCluster, stride = gridDim.x / kCluster;
-        for (int index = first; index < args.jobs; index += stride) {
+        for (int index = blockIdx.x / kCluster; index < args.jobs; index += gridDim.x / kCluster) {
             int down = index;
             const int head = args.across.split_off(down) * kHeads;
             const int slot = (down * kCluster + rank()) * (kSlots - args.has_halo) - args.has_halo;
-            visit(Job{slot, head, args.heads_per_group.quotient(head)}, index == first,
-                  index + stride >= args.jobs);
+            visit(Job{slot, head, args.heads_per_group.quotient(head)});
         }
     }
 
@@ -93,7 +92,7 @@ struct ProjectAndMix {
 
     INLINE void load_weights() const {
         typename Ring::Cursor at;
-        for_each_job([&](const Job& job, bool, bool) {
+        for_each_job([&](const Job& job) {
 #pragma unroll 1
             for (int step = 0; step < args.steps; step++, at.next()) {
                 ptx::Barrier& landed = shared.ring.acquire(at, sizeof(Stage));
@@ -113,7 +112,7 @@ struct ProjectAndMix {
     INLINE void load_tokens() const {
         typename Ring::Cursor at;
         const int lane = ptx::lane();
-        for_each_job([&](const Job& job, bool, bool) {
+        for_each_job([&](const Job& job) {
             const Block block = args.sequences.block_at(job.first_slot + lane % kSlots);
 #pragma unroll 1
             for (int step = 0; step < args.steps; step++, at.next()) {
@@ -132,14 +131,13 @@ struct ProjectAndMix {
     INLINE void load_biases() const {
         typename BiasRing::Cursor at;
         const int last_row = args.first_row.a + args.heads - 1;
-        for_each_job([&](const Job& job, bool, bool) {
+        for_each_job([&](const Job& job) {
             shared.bias_ring.wait_until_empty(at);
             for (int column = ptx::lane(); column < Product::kTileN; column += kWarpSize) {
                 const int row = min(weight_row(job, column / kWidth) + column % kWidth, last_row);
                 shared.biases[at.stage][column] = convert<float>(*args.bias.at(row));
             }
-            __syncwarp();
-            if (ptx::lane() == 0) shared.bias_ring.full[at.stage].arrive();
+            shared.bias_ring.publish(at);
             at.next();
         });
     }
@@ -148,8 +146,9 @@ struct ProjectAndMix {
     INLINE void multiply(int warp) const {
         typename Ring::Cursor at;
         typename BiasRing::Cursor bias_at;
+        typename Handover::Cursor handed;
         const int lane = ptx::lane();
-        for_each_job([&](const Job&, bool is_first, bool) {
+        for_each_job([&](const Job&) {
             struct {
                 float d[Product::kTileN / 2];
             } strip[1];
@@ -160,10 +159,11 @@ struct ProjectAndMix {
             }
             gemm::multiply_stages(strip, true, shared.stages, shared.ring, at, warp / 4 * 64, args.steps,
                                   [] {});
+            __syncwarp();
             shared.bias_ring.release(bias_at.stage);
             bias_at.next();
 
-            if (!is_first) ptx::named_sync(kProjectedFree, kHandoverThreads);
+            shared.handover.wait_until_empty(handed);
             T(*rows)[Product::kTileN] = shared.projected + warp * kSteps;
             UNROLLED_FOR (int column = 0; column < 3 * kWidth; column += 16) {
                 u32 words[4];
@@ -174,16 +174,18 @@ struct ProjectAndMix {
                 store_run<2>(&rows[lane / 4 + 8 * half][3 * kWidth + lane % 4 * 2],
                              d + 3 * kWidth / 2 + 2 * half);
             }
-            ptx::named_arrive(kProjectedFull, kHandoverThreads);
+            shared.handover.publish(handed);
+            handed.next();
         });
     }
 
     INLINE void mix() const {
         constexpr int kChannels = Mixing::kChannels;
+        typename Handover::Cursor handed;
         const int row = threadIdx.x % ptx::kWarpgroupSize / Mixing::kColumns,
                   column = threadIdx.x % Mixing::kColumns;
         const int head_in_tile = column * kChannels / C::kHeadDim, channel = column * kChannels % C::kHeadDim;
-        for_each_job([&](const Job& job, bool, bool is_last) {
+        for_each_job([&](const Job& job) {
             const int head = job.first_head + head_in_tile;
             const int shared_column =
                 (args.heads_per_group.quotient(head) - job.first_group) * C::kHeadDim + channel;
@@ -192,7 +194,7 @@ struct ProjectAndMix {
             block.written = block.written.only_if(head < args.heads && row >= args.has_halo);
 
             Mixer<T, kChannels> mixer;
-            ptx::named_sync(kProjectedFull, kHandoverThreads);
+            shared.handover.wait_until_full(handed);
             UNROLLED_FOR (int t = 0; t < kSteps; t++) {
                 const T* projected = shared.projected[row * kSteps + t];
                 const auto load = [&]<int N>(Pack<T, N>& pack, int at) {
@@ -204,13 +206,15 @@ struct ProjectAndMix {
                 load(mixer.c.rows[t], 2 * kWidth + shared_column);
                 load(mixer.a.rows[t], 3 * kWidth + head_in_tile);
             }
-            if (!is_last) ptx::named_arrive(kProjectedFree, kHandoverThreads);
+            __syncwarp();
+            shared.handover.release(handed.stage);
+            handed.next();
 
-            // The next tile's kProjectedFull keeps these sums safe until every mixer has read them.
+            Exchange<Mixing>& local_sums = shared.local_sums[handed.parity];
             mixer.run(args.z, args.state, block, head, channel, args.passes, [&](const auto& w) {
-                shared.local_sums.publish(w, row, column);
+                local_sums.publish(w, row, column);
                 ptx::named_sync(kSumsPublished, ptx::kWarpgroupSize);
-                return shared.local_sums.of_row(row - 1, column);
+                return local_sums.of_row(row - 1, column);
             });
             __syncwarp();
         });
@@ -230,6 +234,7 @@ __global__ void __launch_bounds__(4 * ptx::kWarpgroupSize, 1)
     if (warp == 0) {
         fused.shared.ring.init(8);
         fused.shared.bias_ring.init(8);
+        fused.shared.handover.init(4, 8);
     }
     ptx::cluster_sync<Fused::kCluster>();
     ptx::wait_for_previous_launch();

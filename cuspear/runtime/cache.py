@@ -47,7 +47,7 @@ def files() -> list[Path]:
 
 def fetch(unit: Unit, arch: str, *, rebuild: bool = False) -> Cubin:
     """The cubin of `unit`, compiled now unless an intact entry exists."""
-    name = f"{unit.kernel.name.replace('::', '_')}-{arch}-{compiler.fingerprint(unit, arch)}"
+    name = f"{unit.kernel.name.replace('::', '_').lstrip('_')}-{arch}-{compiler.fingerprint(unit, arch)}"
     with _entry_locks[name]:
         if not rebuild and (cubin := _read(directory() / f"{name}.cubin")):
             return cubin

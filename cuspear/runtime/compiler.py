@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,15 +60,19 @@ def nvrtc_version() -> str:
 def fingerprint(unit: Unit, arch: str) -> str:
     """A digest of all that decides the kernel's behaviour, the text of each included header too."""
     source = unit.source()
-    headers = [_read(SOURCE_ROOT / name) for name in sorted(_included(source, set()))]
+    headers = [_read(path) for path in _included(source, SOURCE_ROOT, {})]
     return hashlib.sha256("\0".join([arch, *FLAGS, source, *headers]).encode()).hexdigest()[:32]
 
 
-def _included(text: str, found: set[str]) -> set[str]:
-    for name in re.findall(r'^\s*#\s*include\s+"(.+)"', text, re.MULTILINE):
-        if name not in found:
-            found.add(name)
-            _included(_read(SOURCE_ROOT / name), found)
+def _included(text: str, folder: Path, found: dict[Path, str]) -> dict[Path, str]:
+    """Each file with its name in the #include. Like the compiler, this looks beside the includer first."""
+    for name in re.findall(r'^[ \t]*#\s*include\s*"(.+?)"', text, re.MULTILINE):
+        path = next(
+            (Path(os.path.normpath(p)) for p in (folder / name, SOURCE_ROOT / name) if p.is_file()), None
+        )
+        if path and path not in found:
+            found[path] = name
+            _included(_read(path), path.parent, found)
     return found
 
 
@@ -77,17 +82,24 @@ def _read(path: Path) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _read_version(path: Path, _modified: int) -> str:
-    return path.read_text(encoding="utf-8")
+    return path.read_text(encoding="utf-8-sig", errors="backslashreplace")
 
 
 def compile_unit(unit: Unit, arch: str) -> Compiled:
     """Run NVRTC. Threads can do so side by side."""
     nvrtc = libraries.nvrtc()
-    program = checked(nvrtc.nvrtcCreateProgram(unit.source().encode(), b"unit.cu", 0, [], []))
+    # The headers go in as decoded text, since NVRTC cannot read a file that starts with a byte-order mark.
+    headers = _included(unit.source(), SOURCE_ROOT, {})
+    texts, names = [_read(path).encode() for path in headers], [name.encode() for name in headers.values()]
+    if len(set(names)) < len(names):
+        raise CompileError(
+            f"{unit.kernel} includes two files by one name, among {', '.join(map(str, headers))}"
+        )
+    program = checked(nvrtc.nvrtcCreateProgram(unit.source().encode(), b"unit.cu", len(names), texts, names))
     try:
         entry_point = unit.entry_point.encode()
         checked(nvrtc.nvrtcAddNameExpression(program, entry_point))
-        flags = [flag.encode() for flag in (f"-arch={arch}", f"-I{SOURCE_ROOT}", *FLAGS)]
+        flags = [flag.encode() for flag in (f"-arch={arch}", *FLAGS)]
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         raw_log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
         checked(nvrtc.nvrtcGetProgramLog(program, raw_log))

@@ -15,13 +15,22 @@ class Kernel:
     An int or a bool becomes a constant. A dtype, or a string that names a C++ type, becomes an alias.
     """
 
-    header: str  # Relative to cuda_src.
-    name: str  # Inside namespace cuspear.
+    header: str  # Relative to cuda_src, or absolute.
+    name: str  # Inside namespace cuspear; a user's own starts with "::".
+    includes: tuple[str, ...]  # Further headers, which define types that the options name.
     options: tuple[tuple[str, str | int], ...]
 
-    def __init__(self, header: str, name: str, **options: Any) -> None:
+    def __init__(self, header: str, name: str, /, *includes: str, **options: Any) -> None:
         named = tuple((key, cuda_type(v) if isinstance(v, np.dtype) else v) for key, v in options.items())
-        vars(self).update(header=header, name=name, options=named)
+        vars(self).update(header=header, name=name, includes=includes, options=named)
+
+    @property
+    def is_users(self) -> bool:
+        return self.name.startswith("::")
+
+    @property
+    def reads_users_files(self) -> bool:
+        return self.is_users or bool(self.includes)
 
     def __str__(self) -> str:
         return f"{self.name}<{', '.join(f'{key}={value}' for key, value in self.options)}>"
@@ -37,13 +46,13 @@ class Unit:
 
     @property
     def entry_point(self) -> str:
-        return f"cuspear::{self.kernel.name}<cuspear::Options>"
+        return f"{'' if self.kernel.is_users else 'cuspear::'}{self.kernel.name}<cuspear::Options>"
 
     def source(self) -> str:
         """The translation unit. It fails to compile if Python and C++ disagree about an argument."""
         return "\n".join(
             [
-                f'#include "{self.kernel.header}"',
+                *(f'#include "{header}"' for header in (self.kernel.header, *self.kernel.includes)),
                 '#include "common/launch_check.cuh"',
                 "namespace cuspear {",
                 "struct Options {",

@@ -5,22 +5,19 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cuspear.dtypes import Array
-from cuspear.runtime import libraries
+from cuspear.runtime import cache, compiler, libraries
 from cuspear.runtime.arguments import MAP_ALIGNMENT, MAP_BYTES
+from cuspear.runtime.compiler import Resources
 from cuspear.runtime.kernel import Unit
 from cuspear.runtime.libraries import checked
 from cuspear.runtime.plan import Launch, Plan
 from cuspear.runtime.target import setting
 from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 
-if TYPE_CHECKING:
-    from cuspear.runtime.cache import Cubin
-    from cuspear.runtime.compiler import Resources
-
-Observer = Callable[[Launch, "Resources"], contextlib.AbstractContextManager[None]]
+Observer = Callable[[Launch, Resources], contextlib.AbstractContextManager[None]]
 
 
 class _Thread(threading.local):
@@ -40,28 +37,32 @@ def observing(observer: Observer) -> contextlib.AbstractContextManager[None]:
 class _Function:
     raw_kernel: Any  # Keeps its cupy.RawModule loaded.
     handle: Any
-    resources: "Resources"
+    resources: Resources
 
 
 # Never evicted: graphs refer to these, and their number is bounded by that of the kernel variants.
-_functions: dict[tuple[Unit, int], _Function] = {}
+_functions: dict[tuple[Unit, int, str], _Function] = {}
 
 
-def _load_functions(plan: Plan, device: int) -> None:
-    from cuspear.runtime import cache  # Here, since what it imports would slow `import cuspear`.
-
+def _load_functions(plan: Plan, device: int) -> dict[Unit, _Function]:
     arch = plan.target.arch
-    units = list({launch.unit: None for launch in plan.launches if (launch.unit, device) not in _functions})
-    for unit, cubin in zip(units, cache.fetch_all((unit, arch) for unit in units), strict=True):
+    # A user's file may have been edited since it was loaded, so its contents are part of the key.
+    keys = {
+        unit: (unit, device, compiler.fingerprint(unit, arch) if unit.kernel.reads_users_files else "")
+        for unit in {launch.unit for launch in plan.launches}
+    }
+    missing = [unit for unit, key in keys.items() if key not in _functions]
+    for unit, cubin in zip(missing, cache.fetch_all((unit, arch) for unit in missing), strict=True):
         try:
             function = _load(cubin)
         except libraries.cupy().cuda.driver.CUDADriverError:
             # A shared cache may hold the work of an NVRTC that is too new for this driver.
             function = _load(cache.fetch(unit, arch, rebuild=True))
-        _functions.setdefault((unit, device), function)
+        _functions.setdefault(keys[unit], function)
+    return {unit: _functions[key] for unit, key in keys.items()}
 
 
-def _load(cubin: "Cubin") -> _Function:
+def _load(cubin: cache.Cubin) -> _Function:
     cupy = libraries.cupy()
     raw_kernel = cupy.RawModule(path=str(cubin.path)).get_function(cubin.symbol)
     most_shared = cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"]
@@ -95,7 +96,7 @@ class _PreparedLaunch:
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
         config.sharedMemBytes = launch.shared_bytes
-        if overlaps_previous:
+        if overlaps_previous and not launch.unit.kernel.is_users:
             # The kernel may start while the one before it drains; see cuda_src/ptx/grid.cuh.
             early = driver.CUlaunchAttribute()
             early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -127,9 +128,9 @@ class Executable:
         self._lock = threading.Lock()
         self._bind_context()
         with self._cupy.cuda.Device(device):
-            _load_functions(plan, device)
+            functions = _load_functions(plan, device)
             overlaps = plan.target.arch.endswith("a")  # sm_90a and newer.
-            self._launches = [_PreparedLaunch(x, _functions[x.unit, device], overlaps) for x in plan.launches]
+            self._launches = [_PreparedLaunch(x, functions[x.unit], overlaps) for x in plan.launches]
 
     def run(self, addresses: list[int]) -> list[Array]:
         """Launch on the current stream, given each input slot's address."""

@@ -50,7 +50,14 @@ class Plan:
         return self.buffers[-1]
 
     def launch(
-        self, kernel: Kernel, *, grid: int | Shape, block: int | Shape, shared_bytes: int = 0, **members: Any
+        self,
+        kernel: Kernel,
+        /,
+        *,
+        grid: int | Shape,
+        block: int | Shape,
+        shared_bytes: int = 0,
+        **members: Any,
     ) -> None:
         """Run `kernel` next, unless the grid is empty. `members` are its struct's fields, in order."""
         grid = _three_axes(grid)

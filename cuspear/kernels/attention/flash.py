@@ -33,6 +33,7 @@ class Attention:
     score: Score
     cu_seqlens: Tensor | None = None
     kv_lengths: Tensor | None = None
+    headers: tuple[str, ...] = ()  # Files outside cuda_src that define the mask or the score.
 
     def workload(self) -> Workload:
         sequences, heads, queries, dim = self.q.shape
@@ -182,6 +183,7 @@ def _launch_hopper(
         Kernel(
             "attention/hopper.cuh",
             "attention::hopper",
+            *call.headers,
             **options,
             kQueryStages=query_stages,
             kSharedBytes=shared_bytes,
@@ -216,6 +218,7 @@ def _launch_portable(
         Kernel(
             "attention/portable.cuh",
             "attention::portable",
+            *call.headers,
             **options,
             kWarps=tile.warps,
             kHoldsQueries=tile.holds_queries,
