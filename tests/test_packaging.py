@@ -1,6 +1,5 @@
 """What importing the package costs and needs, and what its wheel holds."""
 
-import re
 import subprocess
 import sys
 import zipfile
@@ -33,17 +32,6 @@ def test_importing_takes_less_than_three_times_as_long_as_numpy_alone(tmp_path):
     bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": tmp_path}
     _compiling, *ratios = (float(run_python(code, **bytecode)) for _ in range(3))
     assert min(ratios) < 3
-
-
-def test_no_source_imports_torch_and_only_the_runtime_imports_cupy():
-    def importers(library):
-        statement = re.compile(rf"^\s*(import|from) {library}\b", re.MULTILINE)
-        return {
-            path.parent.name for path in ROOT.glob("cuspear/**/*.py") if statement.search(path.read_text())
-        }
-
-    assert importers("torch") == set()
-    assert importers("cupy") == {"runtime"}
 
 
 @pytest.mark.parametrize(

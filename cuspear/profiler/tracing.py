@@ -3,15 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from cuspear.dtypes import Shape
 from cuspear.runtime import launcher, libraries
+from cuspear.runtime.compiler import Resources
 from cuspear.runtime.plan import Launch
 from cuspear.runtime.streams import Stopwatch
-
-if TYPE_CHECKING:
-    from cuspear.runtime.compiler import Resources
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,7 +38,7 @@ def trace() -> Iterator[list[TracedLaunch]]:
     launches: list[TracedLaunch] = []
 
     @contextlib.contextmanager
-    def record(launch: Launch, resources: "Resources") -> Iterator[None]:
+    def record(launch: Launch, resources: Resources) -> Iterator[None]:
         if libraries.cupy().cuda.get_current_stream().is_capturing():
             yield
             return
