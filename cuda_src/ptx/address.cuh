@@ -1,4 +1,4 @@
-// Address arithmetic.
+// Addresses, and hints to the caches.
 #pragma once
 #include "common/types.cuh"
 
@@ -11,6 +11,13 @@ INLINE T* advance(T* pointer, i64 elements) {
     asm volatile("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(elements * i64(sizeof(T))));
     __builtin_assume(__isGlobal(pointer));
     return pointer;
+}
+
+// 16 bytes that will not be read again, and so should take no room in L1.
+INLINE void load_once(u32 (&words)[4], const void* pointer) {
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(pointer));
 }
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

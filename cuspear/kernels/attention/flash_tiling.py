@@ -44,7 +44,7 @@ HOPPER_TILES = {
 # Two strips for each warp halve the reads of shared memory, where registers allow them.
 PORTABLE_TILES = {
     64: Tile(PORTABLE, 128, 64, stages=3, holds_queries=True),
-    128: Tile(PORTABLE, 128, 64),
+    128: Tile(PORTABLE, 128, 64, lag=8),
     256: Tile(PORTABLE, 64, 32, lag=8),
 }
 SHORT_TILES = {128: Tile(PORTABLE, 64, 64, holds_queries=True), 256: PORTABLE_TILES[256]}

@@ -12,6 +12,7 @@ from cuspear.runtime.tensor_map import TensorMap, can_map
 
 PORTABLE_SHARED_BYTES = 96 * 1024  # Two blocks fit on an SM of an A100 or H100.
 FINISH_THREADS = 128
+FEW_ROWS_WARPS = 8
 
 
 def hopper(plan: Plan, product: Product, tile: Tile) -> None:
@@ -69,6 +70,24 @@ def fp32(plan: Plan, product: Product, tile: Tile) -> None:
     options = _tile_options(product, tile, most_run=4)
     kernel = Kernel("gemm/fp32.cuh", "gemm::fp32", **options, kSharedBytes=shared_bytes)
     _launch_block_per_job(plan, kernel, 256, shared_bytes, product.a, product.b, product, tile)
+
+
+def few_rows(plan: Plan, product: Product, tile: Tile) -> None:
+    options = {
+        "T": product.a.dtype,
+        "kWarps": FEW_ROWS_WARPS,
+        "kDepth": 2,
+        **product.epilogue_options(most_run=1),
+    }
+    plan.launch(
+        Kernel("gemm/few_rows.cuh", "gemm::few_rows", **options),
+        grid=ceil_div(product.b.shape[-2], tile.n),
+        block=32 * FEW_ROWS_WARPS,
+        a=product.a[0, 0],
+        b=product.b[0, 0],
+        epilogue=product.epilogue_fields(),
+        k=product.k,
+    )
 
 
 def finish(plan: Plan, product: Product, parts: Tensor) -> None:

@@ -57,6 +57,7 @@ HOPPER_TILES = (
 )
 PORTABLE_TILES = (Tile(128, 128), Tile(64, 64))
 FP32_TILES = (Tile(128, 128), Tile(64, 128))
+FEW_ROWS = Tile(8, 16)  # It has a kernel of its own, for both back ends.
 
 
 def kernel_name(product: Product, target: Target) -> str:
@@ -69,7 +70,7 @@ def candidates(product: Product, target: Target) -> list[Tile]:
     tiles = {"hopper": HOPPER_TILES, "portable": PORTABLE_TILES, "fp32": FP32_TILES}[name]
     # A transposed operand is loaded in panels of 64, and each half of a gated tile is stored in such.
     needs_panels = is_transposed(product.b) or product.gated
-    return [
+    return [FEW_ROWS] * _has_few_rows(product) + [
         min(_splits_of(tile, product, target), key=lambda split: _clocks(split, product, target))
         for tile in tiles
         if tile.n % 64 == 0 or not needs_panels
@@ -116,6 +117,16 @@ def schedule_fields(tile: Tile, product: Product) -> dict[str, Any]:
     }
 
 
+def _has_few_rows(product: Product) -> bool:
+    runs_along_k = not is_transposed(product.a) and not is_transposed(product.b) and product.k % 8 == 0
+    return (
+        product.a.dtype.itemsize == 2
+        and product.batch == 1
+        and product.a.shape[-2] <= FEW_ROWS.m
+        and runs_along_k
+    )
+
+
 def _splits_of(tile: Tile, product: Product, target: Target) -> list[Tile]:
     """The splits that leave no part empty. The parts take the outer batch axis, so it must be free."""
     rows, columns = tile_counts(tile, product)
@@ -127,6 +138,9 @@ def _splits_of(tile: Tile, product: Product, target: Target) -> list[Tile]:
 
 def _clocks(tile: Tile, product: Product, target: Target) -> float:
     rows, columns = tile_counts(tile, product)
+    if tile == FEW_ROWS:  # Only reading counts, by as many SMs as have a block.
+        rate = min(L2_BYTES_PER_CLOCK * columns, MEMORY_BYTES_PER_CLOCK * target.sm_count)
+        return product.b.size * product.b.dtype.itemsize / rate
     waves = ceil_div(product.batch * rows * columns * tile.splits, max(target.sm_count // tile.cluster, 1))
     main_loop = ceil_div(step_count(product), tile.splits) * _step_clocks(tile, product, target)
 

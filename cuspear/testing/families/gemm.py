@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cuspear.dtypes import BF16, F16, F32, F64, I8, Array, DType, Shape
-from cuspear.kernels.gemm.tiling import FP32_TILES, HOPPER_TILES, PORTABLE_TILES, Tile
+from cuspear.kernels.gemm.tiling import FEW_ROWS, FP32_TILES, HOPPER_TILES, PORTABLE_TILES, Tile
 from cuspear.ops.gemm import gemm
 from cuspear.ops.linear import linear, linear_vjp
 from cuspear.runtime.target import pinned
@@ -113,7 +113,10 @@ def _cases() -> Iterator[Case]:
     yield product_case(ragged, F32, "nn", tf32=True)
     yield product_case((650, 520, 1000), I8, "nn")
     yield product_case((72, 88, 112), batches=((3, 1), (2,)))
-    yield product_case((1, 520, 8192))
+    yield product_case((9, 520, 8192))
+    for size in ((1, 520, 4096), (8, 37, 1304), (3, 16, 8)):
+        yield with_tile(product_case(size, scaled=True), FEW_ROWS)
+    yield with_tile(_linear_case((5, 77, 1096), F16, "silu", gated=True, residual=True), FEW_ROWS)
     yield product_case((72, 136, 5000), BF16, "tn", wide=True)
     yield product_case((5, 8, 0), scaled=True)
     yield _linear_case(ragged, BF16, "gelu", residual=True)
