@@ -40,12 +40,12 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
     scan.first_pass(gates, u);
     local_sums.publish(scan.w);
     __syncthreads();
-    if (cell.is_halo()) return;
+    if (!C::kTimeMajor && cell.is_halo()) return;
 
     scan.second_pass(block, args.passes, local_sums.of_row(threadIdx.y - 1), gates, u,
                      [&](int t, int c, float y) { values.set(t, c, y); });
     values.store(place(args.y, block, cell.head, cell.channel), block.written);
-    scan.suspend(args.state, block, cell.head, cell.channel);
+    if (!cell.is_halo()) scan.suspend(args.state, block, cell.head, cell.channel);
 }
 
 }  // namespace cuspear::swr

@@ -85,8 +85,15 @@ struct TimeMajorTile {
             for_each_element(from, steps, [&](int t, int c, const T* at) { rows[c].set_raw(t, *at); });
         }
     }
+    // By a whole warp.
     INLINE void store(Place<T> to, Steps steps) const {
-        if (is_vectorized(to, steps)) [[likely]] {
+        const bool is_vector = is_vectorized(to, steps);
+        if constexpr (sizeof(Row) == 32) {
+            const u32 pair = 3u << (lane() & ~1u);
+            if ((__ballot_sync(kWholeWarp, is_vector) & pair) == pair) [[likely]]
+                return store_sectors(to, pair);
+        }
+        if (is_vector) {
             UNROLLED_FOR (int c = 0; c < kChannels; c++) rows[c].store(to.origin + c * to.channel_stride);
         } else if (!steps.empty()) {
             for_each_element(to, steps, [&](int t, int c, T* at) { *at = rows[c].raw(t); });
@@ -96,6 +103,27 @@ struct TimeMajorTile {
     INLINE void set(int t, int c, float value) { rows[c].set(t, value); }
 
   private:
+    static INLINE u32 lane() { return (threadIdx.y * blockDim.x + threadIdx.x) % kWarpSize; }
+
+    // A row is one 32-byte sector, but a store moves 16. Two lanes trade halves, and write whole sectors.
+    INLINE void store_sectors(Place<T> to, u32 pair) const {
+        const bool is_odd = lane() % 2;
+        T* const theirs = reinterpret_cast<T*>(__shfl_xor_sync(pair, reinterpret_cast<u64>(to.origin), 1));
+        __builtin_assume(__isGlobal(theirs));
+        UNROLLED_FOR (int c = 0; c < kChannels; c++) {
+            Pack<T, 8> of_even, of_odd;
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
+                const u32 low = rows[c].words[i], high = rows[c].words[4 + i];
+                const u32 received = __shfl_xor_sync(pair, is_odd ? low : high, 1);
+                of_even.words[i] = is_odd ? received : low;
+                of_odd.words[i] = is_odd ? high : received;
+            }
+            const i64 offset = c * to.channel_stride + 8 * is_odd;
+            of_even.store((is_odd ? theirs : to.origin) + offset);
+            of_odd.store((is_odd ? to.origin : theirs) + offset);
+        }
+    }
+
     template <class U>
     static INLINE bool is_vectorized(Place<U> at, Steps steps) {
         const u64 offsets =
