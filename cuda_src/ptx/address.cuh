@@ -13,6 +13,14 @@ INLINE T* advance(T* pointer, i64 elements) {
     return pointer;
 }
 
+// The same pointer to global memory. The compiler would otherwise put off its arithmetic until its first use.
+template <class T>
+INLINE T* computed_now(T* pointer) {
+    asm volatile("" : "+l"(pointer));
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 }  // namespace cuspear::ptx

@@ -5,20 +5,19 @@ from typing import Any
 
 from cuspear.delta_layout import Layout, Parts
 from cuspear.kernels.conv import plan_conv
-from cuspear.kernels.copy import plan_copy
+from cuspear.kernels.copy import plan_copy, staged_input
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.gemm import Product, plan_product
 from cuspear.kernels.gemm.product import ACTIVATION_TYPES
 from cuspear.kernels.kda import plan_kda
 from cuspear.kernels.kda.inputs import Inputs
-from cuspear.kernels.kda.recurrent import state_pitch
+from cuspear.kernels.kda.recurrent import Tile
 from cuspear.kernels.norm import plan_rms_norm
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan
 from cuspear.runtime.tensor import Tensor
 
 STEP_DIMS = (64, 128)
-STEP_COLUMN_LANES = 4  # So that a block of 2 x dim threads holds a whole state.
 
 
 @dataclass(frozen=True)
@@ -105,19 +104,14 @@ def _projected_gates(plan: Plan, parts: Parts, call: _Call) -> tuple[Tensor, Ten
 
 def _plan_step(plan: Plan, z: Tensor, parts: Parts, call: _Call) -> None:
     layout, batch = call.layout, z.shape[0]
-    assert call.state is not None
-    blocks = batch * layout.key_heads
-    gate_weight, projects_gates = Tensor.absent(3, z.dtype), False
+    tile = Tile(key_warps=2, column_warps=layout.dim // 32)  # Every column, in 2 x dim threads.
     if layout.low_rank_gates:
-        # Each block reads its head's weights again, which is cheaper than a launch while all run at once.
-        projects_gates = plan.target.pinned.get("kda_projects_gates", blocks <= plan.target.sm_count)
-        projects_gates &= call.gate_weights().is_vectorized() and parts.low_rank.is_vectorized()
-    if projects_gates:
-        gate_weight, g, gate = call.gate_weights(), *(parts.low_rank[:, :, None, None, i] for i in (0, 1))
-    elif layout.low_rank_gates:
-        g, gate = _projected_gates(plan, parts, call)
+        # Each block reads its head's weights from L2, which costs less than a launch even for large batches.
+        gate_weight = staged_input(plan, call.gate_weights(), _is_row_major)
+        low_rank = staged_input(plan, parts.low_rank, Tensor.is_vectorized)
+        g, gate = (low_rank[:, :, None, None, index] for index in (0, 1))
     else:
-        g, gate = parts.scalars[..., 1, :, None], parts.gate
+        gate_weight, g, gate = Tensor.absent(3, z.dtype), parts.scalars[..., 1, :, None], parts.gate
 
     tensors = {"q": parts.q[..., None, :], "k": parts.k[..., None, :], "v": parts.v, "g": g}
     tensors = {name: tensor[:, 0] for name, tensor in tensors.items()}
@@ -128,18 +122,16 @@ def _plan_step(plan: Plan, z: Tensor, parts: Parts, call: _Call) -> None:
         "kda::layer_step",
         T=z.dtype,
         **inputs.gate_options(),
-        kKeyDim=layout.dim,
-        kColumnLanes=STEP_COLUMN_LANES,
-        kStatePitch=state_pitch(call.state),
+        **tile.options(layout.dim, call.state),
         kGroup=layout.group,
         kWidth=call.conv_weight.shape[-1],
         Activation=ACTIVATION_TYPES[layout.gate_activation],
-        kProjectsGates=projects_gates,
+        kProjectsGates=layout.low_rank_gates,
     )
     plan.launch(
         kernel,
-        grid=blocks,
-        block=2 * layout.dim,
+        grid=batch * layout.key_heads,
+        block=tile.threads,
         **tensors,
         gate=gate[:, 0],
         beta=beta,
@@ -153,3 +145,7 @@ def _plan_step(plan: Plan, z: Tensor, parts: Parts, call: _Call) -> None:
         key_heads=divisor(layout.key_heads),
         eps=float(call.eps),
     )
+
+
+def _is_row_major(weights: Tensor) -> bool:
+    return weights.is_vectorized() and weights.strides[-2] == weights.shape[-1]

@@ -1,6 +1,7 @@
 """The plan that walks the delta rule a token at a time."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from cuspear.dtypes import F32
 from cuspear.kernels.divisor import divisor
@@ -11,24 +12,38 @@ from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.tensor import Tensor
 
-MAX_KEY_DIM = 256  # A warp holds every key of its columns in registers.
+MAX_KEY_DIM = 256  # A thread block holds every key of its columns in registers.
 LANE_COLUMNS = 4
 STAGED_TOKENS = 4
 
 
 @dataclass(frozen=True)
-class Slice:
-    """The value columns of one thread block; see cuda_src/kda/state_tile.cuh."""
+class Tile:
+    """How a thread block holds its columns of a state; see cuda_src/kda/state_tile.cuh."""
 
-    column_lanes: int
-    warps: int
+    key_warps: int
+    column_warps: int
+    column_lanes: int = 8
 
     @property
     def columns(self) -> int:
-        return LANE_COLUMNS * self.column_lanes * self.warps
+        return LANE_COLUMNS * self.column_lanes * self.column_warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.key_warps * self.column_warps
+
+    def options(self, key_dim: int, state: Tensor | None) -> dict[str, Any]:
+        return {
+            "kKeyDim": key_dim,
+            "kColumnLanes": self.column_lanes,
+            "kKeyWarps": self.key_warps,
+            "kWarps": self.key_warps * self.column_warps,
+            "kStatePitch": _pitch(state),
+        }
 
 
-WIDE, NARROW = Slice(column_lanes=4, warps=4), Slice(column_lanes=2, warps=4)
+TILE = Tile(key_warps=2, column_warps=2)
 
 
 def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs) -> None:
@@ -41,25 +56,21 @@ def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs) -> None:
     packing = packing_fields(plan, inputs.cu_seqlens, batch, tokens)
     check_counts("kda", batch * tokens, packing["count"])
     jobs = heads * (packing["count"] + (inputs.cu_seqlens is not None))
-    fills_card = jobs * ceil_div(value_dim, WIDE.columns) >= 2 * plan.target.sm_count
-    part = plan.target.pinned.get("kda_slice", WIDE if fills_card and key_dim <= 128 else NARROW)
-    slices = ceil_div(value_dim, part.columns)
+    tile = plan.target.pinned.get("kda_tile", TILE)
+    slices = ceil_div(value_dim, tile.columns)
 
     kernel = Kernel(
         "kda/recurrent.cuh",
         "kda::recurrent",
         T=out.dtype,
         **inputs.gate_options(),
-        kKeyDim=key_dim,
-        kColumnLanes=part.column_lanes,
-        kStatePitch=state_pitch(inputs.state),
-        kWarps=part.warps,
-        kTokens=1 if tokens == 1 else STAGED_TOKENS,
+        **tile.options(key_dim, inputs.state),
+        kTokens=1 if tokens == 1 and inputs.cu_seqlens is None else STAGED_TOKENS,
     )
     plan.launch(
         kernel,
         grid=jobs * slices,
-        block=32 * part.warps,
+        block=tile.threads,
         q=inputs.q,
         k=inputs.k,
         v=inputs.v,
@@ -76,7 +87,7 @@ def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs) -> None:
     )
 
 
-def state_pitch(state: Tensor | None) -> int:
+def _pitch(state: Tensor | None) -> int:
     """The distance between a state's rows if a lane can move its columns in one access, and else 0."""
     if state is None or not state.is_vectorized() or state.shape[-1] % LANE_COLUMNS:
         return 0
