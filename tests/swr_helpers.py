@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 import cuspear as cs
 from cuspear.dtypes import F32, F64
@@ -30,6 +31,19 @@ def put(device, values, dtype=None):
 
 def overwrite(target, values):
     copy(put(memory.device_of(target), np.broadcast_to(values, target.shape), target.dtype), out=target)
+
+
+def strided(data, device, values):
+    """`values` in a buffer of NaN, with its axes stored in any order, with gaps or backwards."""
+    order = data.draw(st.permutations(range(values.ndim)))
+    stored = values.transpose(order)
+    steps = [data.draw(st.sampled_from([1, 1, 2, -1])) for _ in order]
+    start = data.draw(st.integers(0, 1))
+    shape = [start + n * abs(step) for n, step in zip(stored.shape, steps, strict=True)]
+    host = np.full(shape, np.nan, values.dtype)
+    inside, stepped = (slice(start, None),) * values.ndim, tuple(slice(None, None, step) for step in steps)
+    host[inside][stepped] = stored
+    return put(device, host)[inside][stepped].transpose(np.argsort(order).tolist())
 
 
 def in_layout(x, layout):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -193,3 +194,20 @@ def test_a_benchmark_is_timed_beside_a_copy_and_the_timed_call_is_checked():
     assert right.problems == []
     assert right.share == right.copy.ms / right.measurement.ms
     assert 0.3 < right.share < 1.5
+
+
+def test_many_small_errors_fail_the_rms_limit():
+    def biased(x):
+        return {"y": x if x.dtype == F64 else x + 0.02}
+
+    case = replace(case_of(biased), tolerance=0.05)
+    assert check_case(replace(case, rms_tolerance=0.05), device="cpu").problems == []
+    (problem,) = check_case(replace(case, rms_tolerance=0.005), device="cpu").problems
+    assert "y: the RMS error is 0.0" in problem
+
+
+@pytest.mark.cuda
+def test_a_wrong_number_of_launches_fails():
+    assert check_case(replace(case_of(sound), launches=1)).problems == []
+    (problem,) = check_case(replace(case_of(sound), launches=2)).problems
+    assert "there were 1 launches, and there should be 2" in problem

@@ -14,6 +14,7 @@ from swr_helpers import (
     in_layout,
     put,
     random_inputs,
+    strided,
     window_sum,
 )
 
@@ -28,18 +29,6 @@ heads = st.integers(1, 5)
 lengths = st.sampled_from([0, 1, 15, 16, 17, 32]) | st.integers(0, 150)
 layouts = st.sampled_from(LAYOUTS)
 passes = st.sampled_from([2, 1])
-
-
-def strided(data, device, values):
-    """`values` in a buffer of NaN, with its axes stored in any order, with gaps or backwards."""
-    order = data.draw(st.permutations(range(values.ndim)))
-    stored = values.transpose(order)
-    steps = [data.draw(st.sampled_from([1, 1, 2, -1])) for _ in order]
-    start = data.draw(st.integers(0, 1))
-    host = np.full([start + n * abs(step) for n, step in zip(stored.shape, steps, strict=True)], np.nan, F32)
-    inside, stepped = (slice(start, None),) * values.ndim, tuple(slice(None, None, step) for step in steps)
-    host[inside][stepped] = stored
-    return put(device, host)[inside][stepped].transpose(np.argsort(order).tolist())
 
 
 def assert_gradients(grads, a, u, dy, layout="bthd", **options):
