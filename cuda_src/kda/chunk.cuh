@@ -95,10 +95,4 @@ struct TokenRun {
     INLINE int my_token(int odd) const { return token + 2 * quad() + odd; }
 };
 
-// Chunks that are prepared ahead lie in slots, those of a sequence one after another from this one on.
-INLINE int first_slot(const Packing& packing, int sequence) {
-    return packing.cu_seqlens ? packing.boundary(sequence) / kChunkTokens + sequence
-                              : sequence * ceil_div(packing.tokens, kChunkTokens);
-}
-
 }  // namespace cuspear::kda

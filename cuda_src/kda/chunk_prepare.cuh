@@ -23,9 +23,11 @@ template <class C>
 struct HeadBias {
     alignas(16) float channels[C::kKeyDim];
 
-    // By the whole block, which must sync afterwards.
+    // By one warp. Its readers must sync afterwards.
     INLINE void load(const Activations<C>& activations, int head) {
-        for (int c = threadIdx.x; c < C::kKeyDim; c += blockDim.x) channels[c] = activations.bias(head, c);
+        UNROLLED_FOR (int c = 0; c < C::kKeyDim; c += kWarpSize) {
+            channels[c + ptx::lane()] = activations.bias(head, c + ptx::lane());
+        }
     }
 };
 

@@ -1,15 +1,15 @@
 // The delta rule over whole sequences. A block takes some value columns of one sequence and head.
 //
-// Its first kScanners warps each carry a strip of the state from chunk to chunk. The kProducers others take
-// turns to fill a ring with PreparedChunks: they prepare them on the spot or, if kPreparedAhead, copy what
-// the kernel of chunk_ahead.cuh has left.
+// Its first kScanners warps each carry a strip of the state from chunk to chunk. kProducers others take turns
+// to fill a ring with PreparedChunks: they prepare them on the spot or, if kPreparedAhead, fetch them from
+// the blocks of chunk_ahead.cuh.
 //
-// Options: T, kKeyDim, kScanners, kProducers, kStages, kSharedBytes; kPreparedAhead, or else those of
-// chunk_prepare.cuh.
+// Options: kWarps, kScanners, kProducers, kStages, kSharedBytes, kPreparedAhead, kValuesAhead; and those of
+// chunk_ahead.cuh.
 #pragma once
 #include "common/ring.cuh"
 #include "common/shared_tile.cuh"
-#include "kda/chunk_prepare.cuh"
+#include "kda/chunk_ahead.cuh"
 #include "kda/chunk_state.cuh"
 #include "ptx/grid.cuh"
 
@@ -17,7 +17,8 @@ namespace cuspear::kda {
 
 template <class C>
 struct ChunkScanArgs {
-    Either<C::kPreparedAhead, View<const u8, 3>, ChunkInputs<C>> source;  // The first is [head, slot, byte].
+    ChunkInputs<C> inputs;
+    Ahead<C> ahead;  // Without blocks, unless kPreparedAhead.
     View<const typename C::T, 4> v;
     View<typename C::T, 4> out;
     View<float, 4> state;  // Optional.
@@ -30,9 +31,11 @@ struct ChunkScan {
     using T = typename C::T;
     using Chunk = PreparedChunk<C::kKeyDim>;
     using Ring = cuspear::Ring<C::kStages>;
-    static constexpr int kValuesAhead = 4;  // Chunks of v that a scanner has asked for.
+    static constexpr int kValuesAhead = C::kValuesAhead;  // Chunks of v that a scanner has asked for.
     // A producer must not get two turns of the ring ahead: barriers tell only odd turns from even ones.
     static_assert(C::kProducers <= C::kStages);
+    static_assert(C::kProducers <=
+                  (C::kScanners < 4 ? C::kWarps / 4 * (4 - C::kScanners) : C::kWarps - C::kScanners));
 
     struct Shared {
         Chunk stages[C::kStages];
@@ -47,10 +50,19 @@ struct ChunkScan {
     TokenRun run;
 
     INLINE ChunkScan(const ChunkScanArgs<C>& args, Shared& shared) : args(args), shared(shared) {
-        part = blockIdx.x % args.parts;
-        head = blockIdx.x / args.parts % args.heads;
-        sequence = blockIdx.x / args.parts / args.heads;
+        const u32 index = blockIdx.x - args.ahead.blocks;
+        part = index % args.parts;
+        head = index / args.parts % args.heads;
+        sequence = index / args.parts / args.heads;
         run = TokenRun::of(args.packing, sequence);
+    }
+
+    // Which producer a warp is; kProducers or more for none. Warp w runs on scheduler w % 4, and while there
+    // are schedulers to spare, the scanners have theirs to themselves.
+    static INLINE int producer_of(int warp) {
+        constexpr int kSpare = 4 - C::kScanners;
+        if constexpr (kSpare <= 0) return warp - C::kScanners;
+        return warp % 4 < C::kScanners ? C::kProducers : warp / 4 * kSpare + warp % 4 - C::kScanners;
     }
 
     // Calls fill(stage, chunk's index) for each of this producer's chunks.
@@ -69,26 +81,16 @@ struct ChunkScan {
     INLINE void produce(int producer) const {
         if constexpr (C::kPreparedAhead) {
             const int first = first_slot(args.packing, sequence);
-            take_turns(producer, [&](Chunk& stage, int index) {
-                copy_chunk(stage, args.source.at(head, first + index));
-            });
+            take_turns(producer,
+                       [&](Chunk& stage, int index) { args.ahead.fetch(stage, first + index, head); });
         } else {
-            const Preparer<C> preparer(args.source, shared.bias, head);
+            const Preparer<C> preparer(args.inputs, shared.bias, head);
             preparer.prefetch(run.from_chunk(producer));
             take_turns(producer, [&](Chunk& stage, int index) {
                 preparer.prefetch(run.from_chunk(index + C::kProducers));
                 preparer.prepare(stage, stage.solve, run.from_chunk(index));
             });
         }
-    }
-
-    static INLINE void copy_chunk(Chunk& stage, const u8* source) {
-        UNROLLED_FOR (int first = 0; first < sizeof(Chunk); first += 16 * kWarpSize) {
-            const int byte = first + 16 * ptx::lane();
-            if (byte < sizeof(Chunk)) ptx::copy_async(ptx::shared_address(&stage) + byte, source + byte);
-        }
-        ptx::commit_copies();
-        ptx::wait_for_copies<0>();
     }
 
     INLINE int first_column(int scanner) const { return (part * C::kScanners + scanner) * kStripColumns; }
@@ -154,23 +156,31 @@ struct ChunkScan {
 };
 
 template <class C>
-__global__ void __launch_bounds__((C::kScanners + C::kProducers) * kWarpSize, 1)
+__global__ void __launch_bounds__(C::kWarps* kWarpSize, 1)
     chunk_scan(const __grid_constant__ ChunkScanArgs<C> args) {
-    auto& shared = dynamic_shared<typename ChunkScan<C>::Shared, C::kSharedBytes>();
     const int warp = ptx::warp();
-    if (warp == 0) shared.ring.init(C::kScanners);
     ptx::wait_for_previous_launch();
+    if constexpr (C::kPreparedAhead) {
+        if (blockIdx.x < args.ahead.blocks) {
+            auto& scratch = dynamic_shared<typename Ahead<C>::Scratch[C::kWarps], C::kSharedBytes>();
+            args.ahead.prepare(args.inputs, args.packing, args.heads, scratch[warp]);
+            return;
+        }
+    }
+
+    auto& shared = dynamic_shared<typename ChunkScan<C>::Shared, C::kSharedBytes>();
     const ChunkScan<C> block(args, shared);
     if (block.run.length == 0) return;
-    if constexpr (!C::kPreparedAhead) shared.bias.load(args.source.activations, block.head);
+    if (warp == 0) shared.ring.init(C::kScanners);
+    if (warp == 1 && !C::kPreparedAhead) shared.bias.load(args.inputs.activations, block.head);
     __syncthreads();
 
     if (block.sequence == args.packing.count) {
         if (warp < C::kScanners) block.write_zeros(warp);
     } else if (warp < C::kScanners) {
         block.scan(warp);
-    } else {
-        block.produce(warp - C::kScanners);
+    } else if (block.producer_of(warp) < C::kProducers) {
+        block.produce(block.producer_of(warp));
     }
 }
 

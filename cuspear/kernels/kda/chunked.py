@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cuspear.dtypes import BF16, F16, F32
+from cuspear.dtypes import BF16, F16, F32, I32
 from cuspear.kernels.copy import staged_input, staged_output
 from cuspear.kernels.kda.inputs import Inputs
 from cuspear.kernels.packing import check_counts, packing_fields
@@ -18,7 +18,10 @@ CHUNK = 16  # Tokens.
 STRIP = 16  # The value columns of one scanner.
 HEAD_DIMS = (64, 128)
 WARP = 32
-AHEAD_WARPS, AHEAD_RESIDENT = 4, 3
+WARPS = 12  # Of a block, which leaves each thread 168 registers.
+VALUES_AHEAD = 4  # Chunks of v that a scanner has asked for.
+FLAG_THREADS = 256
+U8 = np.dtype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Roles:
     prepared_ahead: bool = False
 
     def shared_bytes(self, key_dim: int) -> int:
-        values = self.scanners * 4 * CHUNK * STRIP * 2
+        values = self.scanners * VALUES_AHEAD * CHUNK * STRIP * 2
         return self.stages * (_chunk_bytes(key_dim) + 16) + values + 4 * key_dim
 
     def fitted(self, target: Target, key_dim: int, value_dim: int) -> "Roles":
@@ -45,8 +48,9 @@ class Roles:
 
 
 WHOLE_HEAD = Roles(scanners=8, producers=4, stages=8)
-HALF_HEAD = Roles(scanners=4, producers=8, stages=12)
-PREPARED_AHEAD = Roles(scanners=2, producers=6, stages=8, prepared_ahead=True)
+HALF_HEAD = Roles(scanners=4, producers=8, stages=10)
+HALF_HEAD_AHEAD = Roles(scanners=4, producers=4, stages=8, prepared_ahead=True)
+QUARTER_HEAD_AHEAD = Roles(scanners=2, producers=6, stages=8, prepared_ahead=True)
 
 
 def can_run(inputs: Inputs, target: Target) -> bool:
@@ -65,16 +69,15 @@ def plan_chunked(plan: Plan, out: Tensor, inputs: Inputs) -> None:
     roles = plan.target.pinned.get("kda_chunked") or _choose_roles(plan.target, count * heads)
     roles = roles.fitted(plan.target, key_dim, value_dim)
 
-    options = {"T": inputs.v.dtype, "kKeyDim": key_dim}
-    source: Tensor | dict[str, Any]
-    if roles.prepared_ahead:
-        source = _plan_ahead(plan, inputs, packing)
-    else:
-        source, options = _chunk_inputs(plan, inputs), options | inputs.gate_options()
     kernel = Kernel(
         "kda/chunk_scan.cuh",
         "kda::chunk_scan",
-        **options,
+        T=inputs.v.dtype,
+        kKeyDim=key_dim,
+        **inputs.gate_options(),
+        kChunkBytes=_chunk_bytes(key_dim),
+        kValuesAhead=VALUES_AHEAD,
+        kWarps=WARPS,
         kPreparedAhead=roles.prepared_ahead,
         kScanners=roles.scanners,
         kProducers=roles.producers,
@@ -83,14 +86,23 @@ def plan_chunked(plan: Plan, out: Tensor, inputs: Inputs) -> None:
     )
     parts = value_dim // (STRIP * roles.scanners)
     spans = count + (inputs.cu_seqlens is not None)  # Tokens past the last packed sequence are one more.
+    ahead: dict[str, Any] = {
+        "chunks": Tensor.absent(3, U8),
+        "ready": Tensor.absent(2, I32),
+        "slots": 0,
+        "blocks": 0,
+    }
+    if roles.prepared_ahead:
+        ahead = _plan_ahead(plan, inputs, count, count * heads * parts)
     v = staged_input(plan, inputs.v, Tensor.is_vectorized)
     with staged_output(plan, out, Tensor.is_vectorized) as written:
         plan.launch(
             kernel,
-            grid=spans * heads * parts,
-            block=WARP * (roles.scanners + roles.producers),
+            grid=ahead["blocks"] + spans * heads * parts,
+            block=WARP * WARPS,
             shared_bytes=roles.shared_bytes(key_dim),
-            source=source,
+            inputs=_chunk_inputs(plan, inputs),
+            ahead=ahead,
             v=v,
             out=written,
             state=Tensor.absent(4, F32) if inputs.state is None else inputs.state,
@@ -104,7 +116,10 @@ def _choose_roles(target: Target, scans: int) -> Roles:
     """`scans` is the number of states: sequences times heads."""
     if 2 * scans > target.sm_count:
         return WHOLE_HEAD
-    return HALF_HEAD if 4 * scans > target.sm_count else PREPARED_AHEAD
+    if 4 * scans > target.sm_count:
+        return HALF_HEAD
+    # Half of the card is left for preparing chunks.
+    return HALF_HEAD_AHEAD if 8 * scans > target.sm_count else QUARTER_HEAD_AHEAD
 
 
 def _chunk_bytes(key_dim: int) -> int:
@@ -125,29 +140,23 @@ def _chunk_inputs(plan: Plan, inputs: Inputs) -> dict[str, Any]:
     }
 
 
-def _plan_ahead(plan: Plan, inputs: Inputs, packing: dict[str, Any]) -> Tensor:
-    """Prepare all chunks, and return them as [head, slot, byte]."""
-    key_dim, (batch, tokens, heads, _) = inputs.k.shape[-1], inputs.v.shape
-    is_packed = inputs.cu_seqlens is not None
-    slots = tokens // CHUNK + packing["count"] if is_packed else batch * ceil_div(tokens, CHUNK)
-    prepared = plan.empty((heads, slots, _chunk_bytes(key_dim)), np.dtype(np.uint8))
-    kernel = Kernel(
-        "kda/chunk_ahead.cuh",
-        "kda::prepare_ahead",
-        T=inputs.v.dtype,
-        kKeyDim=key_dim,
-        **inputs.gate_options(),
-        kWarps=AHEAD_WARPS,
-        kResident=AHEAD_RESIDENT,
-        kChunkBytes=_chunk_bytes(key_dim),
-    )
+def _plan_ahead(plan: Plan, inputs: Inputs, sequences: int, scan_blocks: int) -> dict[str, Any]:
+    """The struct Ahead, with its flags lowered."""
+    batch, tokens, heads, _ = inputs.v.shape
+    slots = batch * ceil_div(tokens, CHUNK) if inputs.cu_seqlens is None else tokens // CHUNK + sequences
+    jobs = slots * heads
+    check_counts("kda", jobs, sequences)
+    ready = plan.empty((slots, heads), I32)
     plan.launch(
-        kernel,
-        grid=heads * ceil_div(slots, AHEAD_WARPS),
-        block=WARP * AHEAD_WARPS,
-        inputs=_chunk_inputs(plan, inputs),
-        prepared=prepared,
-        packing=packing,
-        heads=heads,
+        Kernel("kda/chunk_ahead.cuh", "kda::lower_flags"),
+        grid=ceil_div(jobs, FLAG_THREADS),
+        block=FLAG_THREADS,
+        flags=ready.reshape(jobs),
+        count=jobs,
     )
-    return prepared
+    return {
+        "chunks": plan.empty((slots, heads, _chunk_bytes(inputs.k.shape[-1])), U8),
+        "ready": ready,
+        "slots": slots,
+        "blocks": min(max(plan.target.sm_count - scan_blocks, 1), ceil_div(jobs, WARPS)),
+    }

@@ -1,0 +1,19 @@
+// Flags in global memory, through which one block hands data to another of the same launch.
+#pragma once
+#include "common/types.cuh"
+
+namespace cuspear::ptx {
+
+// Publishes this thread's earlier writes, and those of threads that it has synced with.
+INLINE void raise_flag(int* flag) {
+    asm volatile("st.release.gpu.global.s32 [%0], 1;" ::"l"(flag) : "memory");
+}
+
+INLINE void wait_for_flag(const int* flag) {
+    int raised;
+    do {
+        asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(raised) : "l"(flag) : "memory");
+    } while (!raised);
+}
+
+}  // namespace cuspear::ptx
