@@ -49,7 +49,7 @@ class Roles:
 
 WHOLE_HEAD = Roles(scanners=8, producers=4, stages=8)
 HALF_HEAD = Roles(scanners=4, producers=8, stages=10)
-HALF_HEAD_AHEAD = Roles(scanners=4, producers=4, stages=8, prepared_ahead=True)
+HALF_HEAD_AHEAD = Roles(scanners=4, producers=8, stages=10, prepared_ahead=True)
 QUARTER_HEAD_AHEAD = Roles(scanners=2, producers=6, stages=8, prepared_ahead=True)
 
 
