@@ -10,7 +10,7 @@ from cuspear.runtime.tensor import Tensor
 
 # What `pinned(kda=...)` takes. Inputs that the chunked kernels cannot run are recurrent in any case.
 CHUNKED, RECURRENT = "chunked", "recurrent"
-MAX_RECURRENT_TOKENS = 8  # In an average sequence. Up to here a walk ends before the chunked launches would.
+MAX_RECURRENT_TOKENS = 12  # In an average sequence. Up to here a walk ends before the chunked launches would.
 
 
 def plan_kda(plan: Plan, out: Tensor, *, q: Tensor, scale: float | None, **others: Any) -> None:
