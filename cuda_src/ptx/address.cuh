@@ -20,6 +20,14 @@ INLINE void load_once(u32 (&words)[4], const void* pointer) {
                  : "l"(pointer));
 }
 
+// The same pointer to global memory. The compiler would otherwise put off its arithmetic until its first use.
+template <class T>
+INLINE T* computed_now(T* pointer) {
+    asm volatile("" : "+l"(pointer));
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 }  // namespace cuspear::ptx
