@@ -5,8 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from kda_helpers import NAN, in_chunks, offsets, random
 from swr_helpers import (
     Guarded,
