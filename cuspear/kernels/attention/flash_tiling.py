@@ -11,6 +11,7 @@ PADDED_DIMS = (32, 64, 80, 96, 128, 192, 256)
 SM_SHARED_BYTES = 226 * 1024  # Of an H100, less what each block reserves.
 MIN_KEYS_PER_SPLIT = 256  # Fewer do not repay the launch that joins them.
 MAX_SPLITS = 128
+MAX_RESIDENT = 4  # Portable blocks on an SM that splitting aims for.
 
 Choice = TypeVar("Choice")
 
@@ -48,10 +49,11 @@ PORTABLE_TILES = {
     256: Tile(PORTABLE, 64, 32, lag=8),
 }
 SHORT_TILES = {128: Tile(PORTABLE, 64, 64, holds_queries=True), 256: PORTABLE_TILES[256]}
-# Blocks of one warp, four or more to an SM, each with two tiles of the cache on their way.
+# Blocks of one warp, each with 16 KB of the cache on its way. More in flight only lengthens the tail.
 DECODE_TILES = {
-    128: Tile(PORTABLE, 16, 32, warps=1, stages=3, holds_queries=True),
-    256: Tile(PORTABLE, 16, 16, warps=1, stages=3),
+    64: Tile(PORTABLE, 16, 64, warps=1, holds_queries=True),
+    128: Tile(PORTABLE, 16, 32, warps=1, holds_queries=True),
+    256: Tile(PORTABLE, 16, 16, warps=1),
 }
 FLOAT_TILES = {128: Tile(PORTABLE, 64, 32), 256: Tile(PORTABLE, 32, 16, warps=2)}
 
@@ -89,9 +91,7 @@ def shared_bytes(tile: Tile, work: Workload, query_stages: int = 1) -> int:
 
 def choose_tile(work: Workload, target: Target) -> Tile:
     tile = target.pinned.get("flash") or _unsplit_tile(work, target)
-    resident = (
-        1 if tile.kernel == HOPPER else min(SM_SHARED_BYTES // shared_bytes(tile, work), 16 // tile.warps)
-    )
+    resident = 1 if tile.kernel == HOPPER else min(SM_SHARED_BYTES // shared_bytes(tile, work), MAX_RESIDENT)
     splits = min(resident * target.sm_count // work.tiles(tile), work.keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS)
     return replace(tile, splits=max(splits, 1)) if tile.splits == 1 else tile
 
