@@ -19,6 +19,7 @@ from cuspear.ops.gemm import (
     tensor_core_gemm_int8 as tensor_core_gemm_int8,
 )
 from cuspear.ops.kda import kda as kda
+from cuspear.ops.kda_backward import kda_vjp as kda_vjp
 from cuspear.ops.linear import linear as linear, linear_vjp as linear_vjp
 from cuspear.ops.norm import rms_norm as rms_norm
 from cuspear.ops.rope import rope as rope
