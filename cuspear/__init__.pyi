@@ -12,6 +12,7 @@ from cuspear.ops.attention import (
     naive_attention as naive_attention,
     tiled_attention as tiled_attention,
 )
+from cuspear.ops.attention_vjp import flash_attention_vjp as flash_attention_vjp
 from cuspear.ops.conv import causal_conv1d as causal_conv1d, causal_conv1d_planes as causal_conv1d_planes
 from cuspear.ops.gemm import (
     gemm as gemm,
