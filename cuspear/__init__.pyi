@@ -22,8 +22,10 @@ from cuspear.ops.gemm import (
 from cuspear.ops.kda import kda as kda
 from cuspear.ops.kda_backward import kda_vjp as kda_vjp
 from cuspear.ops.linear import linear as linear, linear_vjp as linear_vjp
+from cuspear.ops.loss import cross_entropy as cross_entropy, cross_entropy_vjp as cross_entropy_vjp
 from cuspear.ops.norm import rms_norm as rms_norm
-from cuspear.ops.rope import rope as rope
+from cuspear.ops.norm_backward import rms_norm_vjp as rms_norm_vjp
+from cuspear.ops.rope import rope as rope, rope_vjp as rope_vjp
 from cuspear.ops.sam import sam_attention as sam_attention
 from cuspear.ops.swr import swr as swr, swr_state as swr_state, swr_vjp as swr_vjp
 from cuspear.runtime.devices import device_info as device_info

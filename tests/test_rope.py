@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from attention_helpers import assert_near, rotated
 from gemm_helpers import LAYOUTS, Place, normal
+from gradient_helpers import assert_differentiates, draw
 from hypothesis import given, settings, strategies as st
 
 import cuspear as cs
@@ -51,6 +52,19 @@ def test_out_may_be_the_input(device):
     x = normal((1, 40, 3, 64), F32)
     placed = Place(device).put(x)
     assert_near(cs.rope(placed, range(40), out=placed), rotated(x, range(40)))
+
+
+def test_the_gradient_follows_finite_differences():
+    x, dy, positions = draw(2, 3, 2, 4), draw(2, 3, 2, 4, seed=1), [7, -(2**31), 131072]
+    dx = cs.rope_vjp(x, positions, theta=50)[1](dy).x
+    assert_differentiates(lambda: (cs.rope(x, positions, theta=50) * dy).sum(), [(x, dx)])
+
+
+def test_the_pullback_turns_back_even_if_out_was_the_input(device):
+    x = normal((1, 40, 3, 64), F32)
+    placed = Place(device).put(x)
+    y, pullback = cs.rope_vjp(placed, range(40), out=placed)
+    assert_near(pullback(y).x, x.astype(float))
 
 
 X = np.zeros((2, 3, 1, 4), F32)

@@ -58,6 +58,8 @@ INLINE constexpr Int ceil_div(Int dividend, int divisor) {
 
 INLINE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
+INLINE float quiet_nan() { return __uint_as_float(0x7fc00000); }
+
 // A strided array. Offsets are 64-bit; `data` is null for an optional argument that was not given.
 template <class T, int kRank>
 struct View {

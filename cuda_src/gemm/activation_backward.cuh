@@ -3,7 +3,7 @@
 //     dsum = dy * Activation'(sum);    or if kGated,  dgate = dy * up * Activation'(gate),  dup = dy *
 //     Activation(gate)
 //
-// Options: T, Activation, kGated, kRun.
+// Options: T, Sum, Activation, kGated, kRun.
 #pragma once
 #include "common/activation.cuh"
 #include "common/divisor.cuh"
@@ -15,7 +15,7 @@ namespace cuspear::gemm {
 template <class C>
 struct ActivationBackwardArgs {
     View<typename C::T, 2> dsums;
-    View<const float, 2> sums;
+    View<const typename C::Sum, 2> sums;
     View<const typename C::T, 2> dy;
     int m, n;
 };

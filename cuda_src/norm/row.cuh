@@ -24,8 +24,8 @@ struct Place {
     int outer, middle, inner;
     int columns;  // 0 past the last row, where threads stay for the sake of the shuffles.
 
-    INLINE explicit Place(const Rows& rows) {
-        outer = blockIdx.x * (C::kThreads / C::kRowThreads) + threadIdx.x / C::kRowThreads;
+    INLINE explicit Place(const Rows& rows, int block = blockIdx.x) {
+        outer = block * (C::kThreads / C::kRowThreads) + threadIdx.x / C::kRowThreads;
         columns = outer < rows.count ? rows.columns : 0;
         inner = rows.inner.split_off(outer);
         middle = rows.middle.split_off(outer);

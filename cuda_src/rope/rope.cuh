@@ -1,4 +1,5 @@
 // y = x with rotary embedding. A thread turns kWidth neighbouring columns and their partners at a time.
+// y may be x itself.
 //
 // Options: T; Position; kWidth, to whose size the runs of x and y must be aligned.
 #pragma once
@@ -16,6 +17,7 @@ struct RopeArgs {
     Tokens tokens;
     Rotary rotary;
     int heads;
+    int direction;  // 1, or -1 to turn back, which is also the gradient.
 };
 
 template <class C>
@@ -23,7 +25,8 @@ __global__ void rope(const __grid_constant__ RopeArgs<C> args) {
     using Run = Pack<typename C::T, C::kWidth>;
     ptx::wait_for_previous_launch();
     const Token token = args.tokens.of_this_thread();
-    args.rotary.prepare(args.positions ? i64(*args.positions.at(token.row, token.column)) : token.index);
+    const i64 position = args.positions ? i64(*args.positions.at(token.row, token.column)) : token.index;
+    args.rotary.prepare(args.direction * position);
     __syncthreads();
     if (!token.exists) return;
 

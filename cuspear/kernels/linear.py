@@ -49,11 +49,27 @@ def plan_linear_backward(
     if activation is not None:
         sums = empty_aligned(plan, (x.shape[0], weight.shape[0]), F32)
         plan_product(plan, Product(sums, x, weight, bias=bias))
-        dsums = _through_activation(plan, sums, dsums, activation, gated)
+        dy, dsums = dsums, empty_aligned(plan, sums.shape, dy.dtype)
+        _through_activation(plan, dsums, sums, dy, activation, gated)
     plan_product(plan, Product(dx.reshape(*x.shape), dsums, weight.swapaxes()))
     plan_product(plan, Product(dweight, dsums.swapaxes(), x.swapaxes()))
     if dbias is not None:
         plan_sum_rows(plan, dbias, dsums)
+
+
+def plan_gate(plan: Plan, y: Tensor, *, sums: Tensor, activation: str) -> None:
+    y, sums = _as_matrix(plan, y), _as_matrix(plan, sums)
+    m, n = y.shape
+    run = math.gcd(n, sums.vector_width())
+    kernel = Kernel(
+        "gemm/gate.cuh", "gemm::gate", T=y.dtype, Activation=ACTIVATION_TYPES[activation], kRun=run
+    )
+    plan.launch(kernel, grid=ceil_div(y.size // run, THREADS), block=THREADS, y=y, sums=sums, m=m, n=n)
+
+
+def plan_gate_backward(plan: Plan, dsums: Tensor, *, sums: Tensor, dy: Tensor, activation: str) -> None:
+    dsums, sums, dy = (_as_matrix(plan, tensor) for tensor in (dsums, sums, dy))
+    _through_activation(plan, dsums, sums, dy, activation, gated=True)
 
 
 def _as_matrix(plan: Plan, tensor: Tensor) -> Tensor:
@@ -61,13 +77,14 @@ def _as_matrix(plan: Plan, tensor: Tensor) -> Tensor:
     return staged_input(plan, tensor, lambda x: x.can_reshape(*shape)).reshape(*shape)
 
 
-def _through_activation(plan: Plan, sums: Tensor, dy: Tensor, activation: str, gated: bool) -> Tensor:
-    dsums = empty_aligned(plan, sums.shape, dy.dtype)
+def _through_activation(
+    plan: Plan, dsums: Tensor, sums: Tensor, dy: Tensor, activation: str, gated: bool
+) -> None:
     m, n = dy.shape
     run = math.gcd(n, sums.vector_width(), dy.vector_width())
     options = {"T": dy.dtype, "Activation": ACTIVATION_TYPES[activation], "kGated": gated, "kRun": run}
     plan.launch(
-        Kernel("gemm/activation_backward.cuh", "gemm::activation_backward", **options),
+        Kernel("gemm/activation_backward.cuh", "gemm::activation_backward", Sum=sums.dtype, **options),
         grid=ceil_div(dy.size // run, THREADS),
         block=THREADS,
         dsums=dsums,
@@ -76,4 +93,3 @@ def _through_activation(plan: Plan, sums: Tensor, dy: Tensor, activation: str, g
         m=m,
         n=n,
     )
-    return dsums

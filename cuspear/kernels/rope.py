@@ -23,6 +23,7 @@ def plan_rope(
     theta: float,
     positions: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    direction: int = 1,
 ) -> None:
     """Without `positions`, each token is at its index in its sequence."""
     if x.size == 0:
@@ -39,6 +40,7 @@ def plan_rope(
         tokens=token_fields(plan, x, cu_seqlens),
         rotary=rotary_fields(theta, dim),
         heads=heads,
+        direction=direction,
     )
 
 

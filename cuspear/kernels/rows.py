@@ -51,9 +51,16 @@ class RowLayout:
 
     def readable(self, plan: Plan, tensor: Tensor) -> Tensor:
         """`tensor` if its rows can be read in packs, else a row-major copy."""
+        return tensor if self._has_packs(tensor) else _row_major(plan, tensor)
+
+    def is_writable(self, tensor: Tensor) -> bool:
+        """Whether `arrange` is sure to give a view of `tensor`, and not a copy."""
+        has_few_axes = tensor.ndim <= LEADING_AXES + 1 or tensor.can_reshape(-1, self.columns)
+        return has_few_axes and self._has_packs(tensor)
+
+    def _has_packs(self, tensor: Tensor) -> bool:
         access = min(self.width, VECTOR_BYTES // tensor.dtype.itemsize)
-        is_contiguous = self.columns == 1 or tensor.strides[-1] == 1
-        return tensor if is_contiguous and tensor.vector_width() % access == 0 else _row_major(plan, tensor)
+        return (self.columns == 1 or tensor.strides[-1] == 1) and tensor.vector_width() % access == 0
 
     def arrange(self, plan: Plan, *tensors: Tensor) -> list[Tensor]:
         """Tensors of one shape as [outer, middle, inner, column]. Those that need it are copied first."""

@@ -6,11 +6,11 @@ from cuspear.arrays import Seed, asarray, float_type, random_generator
 from cuspear.dtypes import BF16, Array
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
-from cuspear.nn.parameters import Packed, uniform
+from cuspear.nn.parameters import Packed, Pullback, Tensors, prefixed, uniform
 from cuspear.ops import checks
 from cuspear.ops.attention import MAX_HEAD_DIM, MAX_REACH
-from cuspear.ops.kv_cache import Heads, empty_cache, self_attention
-from cuspear.ops.linear import linear
+from cuspear.ops.kv_cache import Heads, empty_cache, self_attention, self_attention_vjp
+from cuspear.ops.linear import linear, linear_vjp
 from cuspear.ops.rope import checked_theta
 from cuspear.runtime import memory
 from cuspear.runtime.devices import resolve_device
@@ -24,6 +24,7 @@ class Attention(Layer):
 
     Neighbouring heads share keys and values in `kv_heads` groups. `head_dim` defaults to dim / heads. With
     `window=w` a token sees w keys, its own included. `rope_theta=None` leaves the rotary embedding out.
+    `deterministic=False` lets `vjp` sum the gradient of q in any order, which is faster.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Attention(Layer):
         head_dim: int | None = None,
         window: int | None = None,
         rope_theta: float | None = 10000.0,
+        deterministic: bool = True,
         dtype: Any = BF16,
         device: str | None = None,
         rng: Seed = None,
@@ -42,6 +44,8 @@ class Attention(Layer):
         with checks.blaming("Attention"):
             self.dim = dim = checks.count("dim", dim)
             self._heads = _checked_heads(dim, heads, kv_heads, head_dim, window, rope_theta)
+            checks.choice("deterministic", deterministic, (True, False))
+            self._deterministic = bool(deterministic)
             dtype, generator = float_type(dtype), random_generator(rng)
         device = resolve_device(device)
         self.heads, self.kv_heads, self.head_dim, self.window, self.rope_theta = self._heads
@@ -60,13 +64,29 @@ class Attention(Layer):
 
     def __call__(self, x: Array, *, state: State | None = None, cu_seqlens: Array = None) -> Array:
         """`state`, from `init_state`, is updated in place. `cu_seqlens` packs sequences in a batch of 1."""
-        heads, weight = self._heads, self.weight.array
-        x = memory.adopt(x, "Attention: x")
-        checks.array("Attention: x", x, ["B", "T", self.dim], [weight.dtype])
+        heads, weight, x = self._heads, self.weight.array, self._checked(x)
         batch, tokens, _ = x.shape
         qkv = linear(x, weight).reshape(batch, tokens, heads.q_count + 2 * heads.kv_count, heads.dim)
         mixed = self_attention(qkv, heads, state=state, cu_seqlens=cu_seqlens)
         return self.o_proj(mixed.reshape(batch, tokens, heads.q_count * heads.dim))
+
+    def vjp(self, x: Array, *, cu_seqlens: Array = None) -> tuple[Array, Pullback]:
+        """The result, and a pullback from its gradient to `(dx, grads)`, keyed like `state_dict()`."""
+        heads, x = self._heads, self._checked(x)
+        batch, tokens, _ = x.shape
+        projected, pull_projection = linear_vjp(x, self.weight.array)
+        qkv = projected.reshape(batch, tokens, heads.q_count + 2 * heads.kv_count, heads.dim)
+        mixed, pull_mix = self_attention_vjp(
+            qkv, heads, cu_seqlens=cu_seqlens, deterministic=self._deterministic
+        )
+        y, pull_out = self.o_proj.vjp(mixed.reshape(batch, tokens, heads.q_count * heads.dim))
+
+        def pullback(dy: Array) -> tuple[Array, Tensors]:
+            dmixed, out_grads = pull_out(dy)
+            d = pull_projection(pull_mix(dmixed.reshape(mixed.shape)).reshape(projected.shape))
+            return d.x, self.weight.split(d.weight) | prefixed("o_proj", out_grads)
+
+        return y, pullback
 
     def init_state(self, batch: int, max_length: int | None = None) -> State:
         """The KV cache of `batch` sequences that have not started.
@@ -77,6 +97,11 @@ class Attention(Layer):
         weight = self.weight.array
         with checks.blaming("Attention.init_state"):
             return empty_cache(self._heads, batch, max_length, weight.dtype, memory.device_of(weight))
+
+    def _checked(self, x: Array) -> Array:
+        x = memory.adopt(x, "Attention: x")
+        checks.array("Attention: x", x, ["B", "T", self.dim], [self.weight.array.dtype])
+        return x
 
 
 def _checked_heads(

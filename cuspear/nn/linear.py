@@ -7,7 +7,8 @@ from cuspear.dtypes import BF16, Array
 from cuspear.nn.layer import Layer
 from cuspear.nn.parameters import Pullback, Tensors, uniform
 from cuspear.ops import checks
-from cuspear.ops.linear import linear, linear_vjp
+from cuspear.ops.linear import linear, linear_pullback
+from cuspear.runtime import memory
 from cuspear.runtime.devices import resolve_device
 
 
@@ -33,15 +34,18 @@ class Linear(Layer):
         self.weight = asarray(uniform((rows, fan_in), fan_in, generator), dtype=dtype, device=device)
         self.bias = asarray(uniform((rows,), fan_in, generator), dtype=dtype, device=device) if bias else None
 
-    def __call__(self, x: Array) -> Array:
-        return linear(x, self.weight, self.bias)
+    def __call__(self, x: Array, *, residual: Array = None) -> Array:
+        """`residual` is added to the result within the product."""
+        return linear(x, self.weight, self.bias, residual=residual)
 
-    def vjp(self, x: Array) -> tuple[Array, Pullback]:
-        """The result, and a pullback from its gradient to `(dx, grads)`, keyed like `state_dict()`."""
-        y, linear_pullback = linear_vjp(x, self.weight, self.bias)
+    def vjp(self, x: Array, *, residual: Array = None) -> tuple[Array, Pullback]:
+        """The result, and a pullback from its gradient to `(dx, grads)`. The residual's is dy itself."""
+        x = memory.adopt(x, "Linear: x")
+        y = self(x, residual=residual)
+        pull = linear_pullback({"x": x, "weight": self.weight, "bias": self.bias}, y.shape)
 
         def pullback(dy: Array) -> tuple[Array, Tensors]:
-            d = linear_pullback(dy)
+            d = pull(dy)
             return d.x, {"weight": d.weight} if d.bias is None else {"weight": d.weight, "bias": d.bias}
 
         return y, pullback

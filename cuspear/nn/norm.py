@@ -1,5 +1,6 @@
 """Norm layers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,10 @@ import numpy as np
 from cuspear.arrays import Seed, asarray, float_type
 from cuspear.dtypes import BF16, Array
 from cuspear.nn.layer import Layer
+from cuspear.nn.parameters import Tensors
 from cuspear.ops import checks
 from cuspear.ops.norm import check_eps, rms_norm
+from cuspear.ops.norm_backward import rms_norm_vjp
 from cuspear.runtime.devices import resolve_device
 
 
@@ -24,3 +27,16 @@ class RMSNorm(Layer):
 
     def __call__(self, x: Array) -> Array:
         return rms_norm(x, self.weight, eps=self.eps)
+
+    def vjp(self, x: Array) -> tuple[Array, Callable[..., tuple[Array, Tensors]]]:
+        """The result, and a pullback from its gradient to `(dx, grads)`.
+
+        `pullback(dy, addend=...)` adds another gradient of x, such as a residual's, in the same pass.
+        """
+        y, pull = rms_norm_vjp(x, self.weight, eps=self.eps)
+
+        def pullback(dy: Array, *, addend: Array = None) -> tuple[Array, Tensors]:
+            d = pull._fused(dy, addend=addend)
+            return d.x, {"weight": d.weight}
+
+        return y, pullback

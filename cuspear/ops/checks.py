@@ -79,6 +79,12 @@ def indices(name: str, value: Array, shape: Sequence[int | str]) -> None:
     array(name, value, shape, [value.dtype])
 
 
+def below(name: str, values: Array, limit: int) -> None:
+    """Check that integers on the host can index an axis of length `limit`."""
+    if values.size and not 0 <= values.min() <= values.max() < limit:
+        raise ValueError(f"{name} must be from 0 to {limit - 1}, got {values.min()} to {values.max()}")
+
+
 def sequence_count(cu_seqlens: Array, batch: int, tokens: int) -> int:
     """Check `cu_seqlens`, its values too if they are on the host, and return the number of sequences."""
     if cu_seqlens is None:

@@ -6,6 +6,7 @@ window, and token t lies in slot t % capacity. Keys are stored turned, so their 
 query that sees them all: a single step attends to the ring as it lies.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,9 +14,10 @@ from cuspear.dtypes import I32, Array, DType
 from cuspear.kernels.kv_cache import plan_append
 from cuspear.ops import checks
 from cuspear.ops.attention import FLASH_ANY_LENGTHS
+from cuspear.ops.attention_vjp import joined_attention_vjp
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op
-from cuspear.ops.rope import rope_from_start
+from cuspear.ops.rope import rope_from_start, rope_in_place
 from cuspear.reference import kv_cache as reference
 from cuspear.runtime import memory
 from cuspear.state import State
@@ -58,6 +60,31 @@ def self_attention(
     arrays = {"q": q, "k": k, "v": v, "mask": None, "cu_seqlens": cu_seqlens, "kv_lengths": kv_lengths}
     window = None if heads.window is None else heads.window - 1, 0
     return ATTEND(arrays, scale=None, window=window, layout="bthd", return_lse=False)[0]
+
+
+def self_attention_vjp(
+    qkv: Array, heads: Heads, *, cu_seqlens: Array, deterministic: bool
+) -> tuple[Array, Callable[[Array], Array]]:
+    """`self_attention` without a cache, and a pullback to the gradient of qkv. It turns q and k in place."""
+    first_k, first_v = heads.q_count, heads.q_count + heads.kv_count
+
+    def turn(joined: Array, direction: int) -> Array:
+        if heads.theta is not None:
+            rope_in_place(
+                joined[:, :, :first_v], theta=heads.theta, cu_seqlens=cu_seqlens, direction=direction
+            )
+        return joined
+
+    turn(qkv, 1)
+    mixed, pull = joined_attention_vjp(
+        qkv[:, :, :first_k],
+        qkv[:, :, first_k:first_v],
+        qkv[:, :, first_v:],
+        window=(None if heads.window is None else heads.window - 1, 0),
+        cu_seqlens=cu_seqlens,
+        deterministic=deterministic,
+    )
+    return mixed, lambda dmixed: turn(pull(dmixed), -1)
 
 
 def append(qkv: Array, heads: Heads, state: State, cu_seqlens: Array = None) -> tuple[Array, Array, Array]:

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cuspear.dtypes import Array, DType, compute_type
+from cuspear.dtypes import Array, DType, Shape, compute_type
 from cuspear.kernels.linear import plan_linear, plan_linear_backward
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op, copy
 from cuspear.ops.gemm import check_result_type, flag, result_type
+from cuspear.ops.gradient import gradient_of
 from cuspear.ops.overlap import check_apart
 from cuspear.reference import linear as reference
 from cuspear.reference.activations import ACTIVATIONS
@@ -81,18 +82,27 @@ def linear_vjp(
     gated = flag("linear_vjp", "gated", gated)
     check_apart("linear_vjp", out, held)
     y = linear(**held, activation=activation, residual=residual, gated=gated, out_dtype=out_dtype, out=out)
-    shape = y.shape
+    return y, linear_pullback(held, y.shape, activation, gated, residual_type)
+
+
+def linear_pullback(
+    held: dict[str, Array],
+    shape: Shape,
+    activation: str | None = None,
+    gated: bool = False,
+    residual_type: DType | None = None,
+) -> Callable[[Array], LinearGradients]:
+    """For a call of `linear` on the adopted x, weight and bias in `held`, whose result had `shape`."""
+    like_y = Result(shape, held["x"].dtype)
 
     def pullback(dy: Array) -> LinearGradients:
-        cast = dy = memory.adopt(dy, "linear_vjp: dy")
-        if dy.shape != shape or dy.dtype != x.dtype:
-            checks.array("linear_vjp: dy", dy, shape)
-            cast = copy(dy, dtype=x.dtype)
+        dy = memory.adopt(dy, "linear_vjp: dy")
+        cast = gradient_of(like_y, "linear_vjp: dy", dy)
         dx, dweight, dbias = LINEAR_BACKWARD({**held, "dy": cast}, activation=activation, gated=gated)
         dresidual = None if residual_type is None else copy(dy, dtype=residual_type)
         return LinearGradients(dx, dweight, dbias, dresidual)
 
-    return y, pullback
+    return pullback
 
 
 def _check(

@@ -1,6 +1,7 @@
 """Rotary position embedding."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,14 @@ from cuspear.kernels.rope import MAX_DIM, plan_rope
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op
+from cuspear.ops.gradient import gradient_of
+from cuspear.ops.overlap import check_apart
 from cuspear.reference import rope as reference
+from cuspear.runtime import memory
+
+
+class RopeGradients(NamedTuple):
+    x: Array
 
 
 def rope(x: Array, positions: Array, *, theta: float = 10000.0, out: Array = None) -> Array:
@@ -19,6 +27,28 @@ def rope(x: Array, positions: Array, *, theta: float = 10000.0, out: Array = Non
     reduced in float64, so they stay accurate at any position.
     """
     return ROPE({"x": x, "positions": positions}, out, theta=theta)
+
+
+def rope_vjp(
+    x: Array, positions: Array, *, theta: float = 10000.0, out: Array = None
+) -> tuple[Array, Callable[[Array], RopeGradients]]:
+    """`rope`, and a pullback that turns the result's gradient back. It holds only `positions`."""
+    if memory.is_array(positions):
+        check_apart("rope_vjp", out, {"positions": memory.adopt(positions, "rope_vjp: positions")})
+    y = rope(x, positions, theta=theta, out=out)
+    x = memory.adopt(x, "rope_vjp: x")
+    like_y = Result(x.shape, x.dtype)
+
+    def pullback(dy: Array) -> RopeGradients:
+        arrays = {"x": gradient_of(like_y, "rope_vjp: dy", dy), "positions": positions}
+        return RopeGradients(ROPE(arrays, theta=theta, direction=-1))
+
+    return y, pullback
+
+
+def rope_in_place(x: Array, *, theta: float, cu_seqlens: Array = None, direction: int = 1) -> None:
+    """`rope_from_start` written over x; a `direction` of -1 turns back. Private to nn.Attention."""
+    ROPE_IN_PLACE({"x": x, "cu_seqlens": cu_seqlens}, theta=theta, direction=direction)
 
 
 def rope_from_start(x: Array, *, theta: float, cu_seqlens: Array = None) -> Array:
@@ -40,7 +70,7 @@ def _check_data(x: Array, theta: float) -> Result:
     return Result(x.shape, x.dtype)
 
 
-def _check(x: Array, positions: Array, theta: float) -> Result:
+def _check(x: Array, positions: Array, theta: float, direction: int = 1) -> Result:
     result = _check_data(x, theta)
     if positions is None:
         raise TypeError("positions must be an array or a list, got None")
@@ -60,7 +90,20 @@ def _check_from_start(x: Array, cu_seqlens: Array, theta: float) -> Result:
     return result
 
 
+def _check_in_place(x: Array, cu_seqlens: Array, theta: float, direction: int) -> tuple[None]:
+    _check_from_start(x, cu_seqlens, theta)
+    return (None,)
+
+
 ROPE = Op("rope", _check, reference.rope, plan_rope, indices=("positions",))
 ROPE_FROM_START = Op(
     "Attention", _check_from_start, reference.rope_from_start, plan_rope, indices=("cu_seqlens",)
+)
+ROPE_IN_PLACE = Op(
+    "Attention",
+    _check_in_place,
+    reference.rope_in_place,
+    lambda plan, _, x, **others: plan_rope(plan, x, x=x, **others),
+    updates=("x",),
+    indices=("cu_seqlens",),
 )

@@ -23,11 +23,7 @@ def linear(
     """y in the type that x is computed in, before it is rounded to `out_dtype`."""
     dtype = compute_type(x.dtype)
     z = _project(_rows(x, dtype), np.asarray(weight, dtype), bias)
-    if gated:
-        gate, up = np.split(z, 2, axis=1)
-        y = activate(activation, gate) * up
-    else:
-        y = activate(activation, z)
+    y = gate(z, activation) if gated else activate(activation, z)
     y = y.reshape(*x.shape[:-1], y.shape[1])
     return y if residual is None else y + np.asarray(residual, dtype)
 
@@ -39,13 +35,25 @@ def linear_backward(
     dtype = compute_type(x.dtype)
     rows, weight, dz = _rows(x, dtype), np.asarray(weight, dtype), _rows(dy, dtype)
     if gated:
-        gate, up = np.split(_project(rows, weight, bias), 2, axis=1)
-        dz = np.hstack([dz * up * derivative(activation, gate), dz * activate(activation, gate)])
+        dz = gate_backward(_project(rows, weight, bias), dz, activation)
     elif activation is not None:
         dz = dz * derivative(activation, _project(rows, weight, bias))
     # NumPy adds rows one after another, so a float32 sum over many tokens would drift.
     dbias = None if bias is None else dz.sum(axis=0, dtype=np.float64).astype(dtype)
     return (dz @ weight).reshape(x.shape), dz.T @ rows, dbias
+
+
+def gate(sums: Array, activation: str | None) -> Array:
+    gates, ups = np.split(np.asarray(sums, compute_type(sums.dtype)), 2, axis=-1)
+    return activate(activation, gates) * ups
+
+
+def gate_backward(sums: Array, dy: Array, activation: str | None) -> Array:
+    gates, ups = np.split(np.asarray(sums, compute_type(sums.dtype)), 2, axis=-1)
+    dy = np.asarray(dy, gates.dtype)
+    return np.concatenate(
+        [dy * ups * derivative(activation, gates), dy * activate(activation, gates)], axis=-1
+    )
 
 
 def _rows(x: Array, dtype: DType) -> Array:

@@ -5,12 +5,12 @@ import numpy as np
 from cuspear.dtypes import Array, compute_type
 
 
-def rope(x: Array, positions: Array, theta: float) -> Array:
-    """x [B,T,H,D] turned by `positions`, which broadcast to [B,T]."""
+def rope(x: Array, positions: Array, theta: float, direction: int = 1) -> Array:
+    """x [B,T,H,D] turned by `positions`, which broadcast to [B,T]. A `direction` of -1 turns back."""
     dtype, half = compute_type(x.dtype), x.shape[3] // 2
     # In float64: at position 131072 a float32 angle is off by up to 0.008.
     angles = positions[..., None, None] * float(theta) ** (-np.arange(half) / max(half, 1))
-    cos, sin = np.cos(angles).astype(dtype), np.sin(angles).astype(dtype)
+    cos, sin = np.cos(angles).astype(dtype), np.sin(direction * angles).astype(dtype)
     first, second = np.split(np.asarray(x, dtype), 2, axis=3)
     return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=3)
 
@@ -18,6 +18,10 @@ def rope(x: Array, positions: Array, theta: float) -> Array:
 def rope_from_start(x: Array, cu_seqlens: Array, theta: float) -> Array:
     """`rope` with each token at its index in its sequence."""
     return rope(x, indices_in_sequence(x.shape[1], cu_seqlens), theta)
+
+
+def rope_in_place(x: Array, cu_seqlens: Array, theta: float, direction: int) -> None:
+    x[...] = rope(x, indices_in_sequence(x.shape[1], cu_seqlens), theta, direction)
 
 
 def indices_in_sequence(tokens: int, cu_seqlens: Array) -> Array:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from cuspear.dtypes import BF16, F16, F32, F64, I8, Array, DType, Shape
 from cuspear.kernels.gemm.tiling import FP32_TILES, HOPPER_TILES, PORTABLE_TILES, Tile
+from cuspear.ops.gate import gate_vjp
 from cuspear.ops.gemm import gemm
 from cuspear.ops.linear import linear, linear_vjp
 from cuspear.runtime.target import pinned
@@ -97,6 +98,20 @@ def with_tile(case: Case, tile: Tile) -> Case:
     return replace(case, name=f"{case.name}, tile {tile}", run=run)
 
 
+def _gate_case(shape: Shape, dtype: DType) -> Case:
+    def inputs(draw: Draw) -> Inputs:
+        return {
+            "sums": draw.normal((*shape[:-1], 2 * shape[-1]), dtype, 3.0),
+            "dy": draw.normal(shape, dtype),
+        }
+
+    def run(sums: Array, dy: Array) -> Outputs:
+        y, pullback = gate_vjp(sums, "silu")
+        return {"y": y, "dsums": pullback(dy)}
+
+    return Case(f"gate and its gradient {dtype} {'x'.join(map(str, shape))}", inputs, run, launches=2)
+
+
 def _cases() -> Iterator[Case]:
     ragged = (650, 520, 328)
     for tile in dict.fromkeys((*HOPPER_TILES, *PORTABLE_TILES)):
@@ -124,6 +139,8 @@ def _cases() -> Iterator[Case]:
         yield _linear_case((72, 88, 112), F16, activation)
     yield _linear_case((648, 520, 328), residual=True, backward=True)
     yield _linear_case((72, 88, 112), BF16, "gelu", gated=True, backward=True)
+    yield _gate_case((3, 50, 88), BF16)
+    yield _gate_case((7, 37), F32)
 
 
 def _benchmark(case: Case, size: Size, dtype: DType, out_dtype: DType, layout: str = "nt") -> Benchmark:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cuspear.dtypes import BF16, F16, F32, I32, Array, DType, Shape
 from cuspear.ops.kv_cache import Heads, append
-from cuspear.ops.rope import rope, rope_from_start
+from cuspear.ops.rope import rope, rope_from_start, rope_in_place, rope_vjp
 from cuspear.state import State
 from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
 
@@ -22,6 +22,20 @@ def _rope_case(shape: Shape, dtype: DType, reach: int, index_type: DType = I32, 
 
     name = f"rope {dtype} {'x'.join(map(str, shape))}, {index_type} positions to {reach}"
     return Case(name, inputs, lambda x, positions: {"y": rope(x, positions, theta=theta)})
+
+
+def _backward_case(shape: Shape) -> Case:
+    """The gradient, and the same turn made in place on all heads but the last."""
+
+    def inputs(draw: Draw) -> Inputs:
+        return {"dy": draw.normal(shape, BF16), "positions": draw.uniform(shape[:2], I32, -9, 131072)}
+
+    def run(dy: Array, positions: Array) -> Outputs:
+        dx = rope_vjp(dy, positions)[1](dy).x
+        rope_in_place(dy[:, :, :-1], theta=THETA, direction=-1)
+        return {"dx": dx, "in place": dy}
+
+    return Case(f"rope backward {'x'.join(map(str, shape))}", inputs, run)
 
 
 def _from_start_case(shape: Shape, packing: Sequence[int] = ()) -> Case:
@@ -103,6 +117,7 @@ FAMILY = Family(
         _rope_case((1, 9, 3, 74), F32, 131072),
         _from_start_case((3, 20, 6, 64)),
         _from_start_case((1, 75, 6, 64), PACKING),
+        _backward_case((2, 33, 6, 64)),
         *_append_cases(),
     ],
     [_benchmark((4, 4096, 32, 128))],

@@ -1,0 +1,49 @@
+// dlogits = (softmax(logits) - one_hot(target)) * dloss / count, in one pass.
+//
+// Options: those of row.cuh. Each row of dlogits must lie as far from a pack's boundary as that of the
+// logits.
+#pragma once
+#include "loss/row.cuh"
+#include "ptx/grid.cuh"
+
+namespace cuspear::loss {
+
+template <class C>
+struct BackwardArgs {
+    Problem<C> problem;
+    View<typename C::T, 3> dlogits;
+    View<const float, 2> softmax;  // [row, (peak, sum)]
+    View<const float, 1> count;
+    View<const float, 1> dloss;  // Optional; it multiplies `scale`.
+    float scale;
+};
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads) backward(const __grid_constant__ BackwardArgs<C> args) {
+    constexpr int kWidth = C::kWidth;
+    ptx::wait_for_previous_launch();
+    const Row<C> row(args.problem);
+    const float peak = *args.softmax.at(blockIdx.x, 0), sum = *args.softmax.at(blockIdx.x, 1);
+    const float share = args.scale * (args.dloss ? *args.dloss.data : 1.f) / *args.count.data;
+    const float weight = row.is_ignored ? 0.f : row.target < 0 ? quiet_nan() : share, factor = weight / sum;
+    const auto gradient = [&](float logit, bool is_target) {
+        return fmaf(exp_below(peak, logit), factor, is_target ? -weight : 0.f);
+    };
+
+    auto* dlogits = args.dlogits.at(row.outer, row.inner);
+    if (const int column = row.edge(); column >= 0) {
+        const float logit = row.is_ignored ? peak : convert<float>(row.logits[column]);
+        dlogits[column] = convert<typename C::T>(gradient(logit, column == row.target));
+    }
+    row.for_each_batch([&](const auto& packs, int column) {
+        UNROLLED_FOR (const auto& pack : packs) {
+            float results[kWidth];
+            UNROLLED_FOR (int i = 0; i < kWidth; i++)
+                results[i] = gradient(pack[i], row.target - column == i);
+            if (column < row.end) store_run<kWidth>(dlogits + column, results);
+            column += Row<C>::kStride;
+        }
+    });
+}
+
+}  // namespace cuspear::loss

@@ -1,0 +1,63 @@
+// The loss of each row, log(sum(exp(logits - peak))) + peak - logits[target], from one read of the logits.
+//
+// A thread keeps a running peak and the sum below it. The peak starts finite, so -inf never meets itself.
+// Options: those of row.cuh.
+#pragma once
+#include "common/group_sum.cuh"
+#include "loss/row.cuh"
+#include "ptx/grid.cuh"
+
+namespace cuspear::loss {
+
+template <class C>
+struct ForwardArgs {
+    Problem<C> problem;
+    View<float, 2> softmax;  // [row, (peak, sum)], for the backward pass.
+    View<float, 2> terms;    // [row, (loss, 1)], or zeros for a row that is ignored.
+};
+
+template <int kThreads>
+INLINE float block_max(float value) {
+    __shared__ float peaks[kThreads / kWarpSize];
+    UNROLLED_FOR (int distance = kWarpSize / 2; distance > 0; distance /= 2)
+        value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, distance));
+    if (threadIdx.x % kWarpSize == 0) peaks[threadIdx.x / kWarpSize] = value;
+    __syncthreads();
+    UNROLLED_FOR (float peak : peaks) value = fmaxf(value, peak);
+    return value;
+}
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads) forward(const __grid_constant__ ForwardArgs<C> args) {
+    ptx::wait_for_previous_launch();
+    const Row<C> row(args.problem);
+    const float chosen = row.target < 0 ? quiet_nan() : convert<float>(row.logits[row.target]);
+
+    float peak = -3.4028235e38f, sum = 0.f;
+    if (row.edge() >= 0) {
+        const float logit = convert<float>(row.logits[row.edge()]);
+        peak = fmaxf(peak, logit);
+        sum = exp_below(peak, logit);
+    }
+    row.for_each_batch([&](const auto& packs, int) {
+        const float earlier_peak = peak;
+        UNROLLED_FOR (const auto& pack : packs) {
+            UNROLLED_FOR (int i = 0; i < C::kWidth; i++) peak = fmaxf(peak, pack[i]);
+        }
+        float added = 0.f;
+        UNROLLED_FOR (const auto& pack : packs) {
+            UNROLLED_FOR (int i = 0; i < C::kWidth; i++) added += exp_below(peak, pack[i]);
+        }
+        sum = fmaf(sum, exp_below(peak, earlier_peak), added);
+    });
+    const float row_peak = block_max<C::kThreads>(peak);
+    sum = group_sum<C::kThreads>(sum * exp_below(row_peak, peak));
+
+    if (threadIdx.x > 0) return;
+    *args.softmax.at(blockIdx.x, 0) = row.is_ignored ? 0.f : row_peak;
+    *args.softmax.at(blockIdx.x, 1) = row.is_ignored ? 1.f : sum;
+    *args.terms.at(blockIdx.x, 0) = row.is_ignored ? 0.f : row_peak - chosen + logf(sum);
+    *args.terms.at(blockIdx.x, 1) = row.is_ignored ? 0.f : 1.f;
+}
+
+}  // namespace cuspear::loss

@@ -1,0 +1,75 @@
+// One row of logits, shared by a block.
+//
+// A row may start anywhere, as with a vocabulary of 50257: its middle is read in aligned packs, and the few
+// values on either side one at a time.
+//
+// Options: T; Target, an integer type; kWidth, the values in a pack; kThreads.
+#pragma once
+#include "common/activation.cuh"
+#include "common/divisor.cuh"
+#include "common/pack.cuh"
+
+namespace cuspear::loss {
+
+constexpr int kPacksInFlight = 4;
+
+template <class C>
+struct Problem {
+    View<const typename C::T, 3> logits;  // [outer, inner, class]
+    View<const typename C::Target, 2> targets;
+    Divisor inner;
+    int classes, ignore_index;
+};
+
+template <class C>
+struct Row {
+    using T = typename C::T;
+    using Values = Pack<T, C::kWidth>;
+    static constexpr int kStride = C::kThreads * C::kWidth;
+    static_assert(C::kThreads >= 2 * C::kWidth);
+
+    int outer, inner;
+    const T* logits;
+    int classes;
+    int begin, end;  // Of the packs.
+    bool is_ignored;
+    int target;  // -1 if it names no class.
+
+    INLINE explicit Row(const Problem<C>& problem) : outer(blockIdx.x), classes(problem.classes) {
+        inner = problem.inner.split_off(outer);
+        logits = problem.logits.at(outer, inner);
+        begin = min(int(-(u64(logits) / sizeof(T)) % C::kWidth), classes);
+        end = classes - (classes - begin) % C::kWidth;
+        const i64 given = *problem.targets.at(outer, inner);
+        is_ignored = given == problem.ignore_index;
+        target = given >= 0 && given < classes ? int(given) : -1;
+    }
+
+    // The class outside the packs that falls to this thread, or -1.
+    INLINE int edge() const {
+        const int column = threadIdx.x < begin ? threadIdx.x : end + threadIdx.x - begin;
+        return column < classes ? column : -1;
+    }
+
+    // Calls visit(packs, column) for each batch of this thread's packs, which lie kStride apart from
+    // `column`. Those past the end hold -inf, and so do all if the row is ignored, which is then not read.
+    template <class Visit>
+    INLINE void for_each_batch(Visit visit) const {
+        Values nothing = {};
+        UNROLLED_FOR (int i = 0; i < C::kWidth; i++) nothing.set(i, __uint_as_float(0xff800000));
+        const int readable = is_ignored ? 0 : end;
+        for (int column = begin + threadIdx.x * C::kWidth; column < end; column += kPacksInFlight * kStride) {
+            Values packs[kPacksInFlight];
+            UNROLLED_FOR (int i = 0; i < kPacksInFlight; i++) {
+                packs[i] = nothing;
+                if (column + i * kStride < readable) packs[i] = Values::load(logits + column + i * kStride);
+            }
+            visit(packs, column);
+        }
+    }
+};
+
+// The difference comes first: it is exact near the peak, however large the logits are.
+INLINE float exp_below(float peak, float logit) { return ptx::exp2((logit - peak) * kLog2E); }
+
+}  // namespace cuspear::loss

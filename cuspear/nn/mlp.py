@@ -1,0 +1,58 @@
+"""The gated MLP."""
+
+from typing import Any
+
+from cuspear.arrays import Seed, asarray, float_type, random_generator
+from cuspear.dtypes import BF16, Array
+from cuspear.nn.layer import Layer
+from cuspear.nn.linear import Linear
+from cuspear.nn.parameters import Packed, Pullback, Tensors, prefixed, uniform
+from cuspear.ops import checks
+from cuspear.ops.gate import gate_vjp
+from cuspear.ops.linear import linear, linear_vjp
+from cuspear.runtime import memory
+from cuspear.runtime.devices import resolve_device
+
+
+class GatedMLP(Layer):
+    """down_proj(silu(gate_proj(x)) * up_proj(x)), for x [..., dim], with Llama's tensor names."""
+
+    def __init__(
+        self, dim: int, hidden: int, *, dtype: Any = BF16, device: str | None = None, rng: Seed = None
+    ) -> None:
+        with checks.blaming("GatedMLP"):
+            self.dim = dim = checks.count("dim", dim)
+            self.hidden = hidden = checks.count("hidden", hidden)
+            dtype, generator = float_type(dtype), random_generator(rng)
+        device = resolve_device(device)
+        self.weight = Packed(
+            asarray(uniform((2 * hidden, dim), dim, generator), dtype=dtype, device=device),
+            {"gate_proj.weight": slice(0, hidden), "up_proj.weight": slice(hidden, 2 * hidden)},
+        )
+        self.down_proj = Linear(hidden, dim, bias=False, dtype=dtype, device=device, rng=generator)
+
+    def __call__(self, x: Array, *, residual: Array = None) -> Array:
+        """`residual` is added to the result within the last product."""
+        hidden = linear(self._checked(x), self.weight.array, activation="silu", gated=True)
+        return self.down_proj(hidden, residual=residual)
+
+    def vjp(self, x: Array, *, residual: Array = None) -> tuple[Array, Pullback]:
+        """The result, and a pullback from its gradient to `(dx, grads)`. The residual's is dy itself.
+
+        The gate and up projections are kept in the type of x, so no product is computed twice.
+        """
+        sums, pull_projection = linear_vjp(self._checked(x), self.weight.array)
+        hidden, pull_gate = gate_vjp(sums, "silu")
+        y, pull_down = self.down_proj.vjp(hidden, residual=residual)
+
+        def pullback(dy: Array) -> tuple[Array, Tensors]:
+            dhidden, down_grads = pull_down(dy)
+            d = pull_projection(pull_gate(dhidden))
+            return d.x, self.weight.split(d.weight) | prefixed("down_proj", down_grads)
+
+        return y, pullback
+
+    def _checked(self, x: Array) -> Array:
+        x = memory.adopt(x, "GatedMLP: x")
+        checks.array("GatedMLP: x", x, [*x.shape[:-1], self.dim], [self.weight.array.dtype])
+        return x
