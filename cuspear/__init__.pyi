@@ -23,7 +23,7 @@ from cuspear.ops.kda import kda as kda
 from cuspear.ops.kda_backward import kda_vjp as kda_vjp
 from cuspear.ops.linear import linear as linear, linear_vjp as linear_vjp
 from cuspear.ops.loss import cross_entropy as cross_entropy, cross_entropy_vjp as cross_entropy_vjp
-from cuspear.ops.norm import rms_norm as rms_norm
+from cuspear.ops.norm import layer_norm as layer_norm, rms_norm as rms_norm
 from cuspear.ops.norm_backward import rms_norm_vjp as rms_norm_vjp
 from cuspear.ops.rope import rope as rope, rope_vjp as rope_vjp
 from cuspear.ops.sam import sam_attention as sam_attention

@@ -6,7 +6,7 @@ from cuspear.nn.embedding import Embedding
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
 from cuspear.nn.mlp import GatedMLP
-from cuspear.nn.norm import RMSNorm
+from cuspear.nn.norm import LayerNorm, RMSNorm
 from cuspear.nn.parameters import Packed, prefixed
 from cuspear.nn.phalanx import Phalanx
 
@@ -17,6 +17,7 @@ __all__ = [
     "GatedDeltaNet",
     "GatedMLP",
     "Layer",
+    "LayerNorm",
     "Linear",
     "Packed",
     "Phalanx",
