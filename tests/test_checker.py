@@ -1,5 +1,6 @@
 """The checker and the benchmark runner catch the faults that they are there for."""
 
+import dataclasses
 import itertools
 import math
 from dataclasses import replace
@@ -163,7 +164,9 @@ def test_bits_that_change_between_runs_are_caught():
         y.data.memset_async(next(runs) % 2, 1)  # The lowest byte of a float: within the tolerance.
         return y
 
-    assert "different bits" in check_case(only_on_the_gpu(wavers)).problems[0]
+    case = only_on_the_gpu(wavers)
+    assert "different bits" in check_case(case).problems[0]
+    assert check_case(dataclasses.replace(case, unrepeatable=["y"])).problems == []
 
 
 @pytest.mark.cuda

@@ -43,6 +43,7 @@ class Case:
     # What else must hold, such as equal bits or known answers: from NumPy outputs to what is wrong with them.
     faults: Callable[[Outputs], list[str]] | None = None
     launches: int | None = None  # If given, how many kernels `run` launches on a GPU.
+    unrepeatable: Sequence[str] = ()  # Outputs that are summed in any order, so two runs' bits may differ.
 
 
 @dataclass(frozen=True)

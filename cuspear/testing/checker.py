@@ -105,7 +105,7 @@ def _check_on_gpu(case: Case, oracle: Future[Solved], target: Target, device: st
         verdict = judge_case(case, first, expected)
         verdict.problems += breaches or later_breaches
         for name, output in first.items():
-            if output.tobytes() != second[name].tobytes():
+            if name not in case.unrepeatable and output.tobytes() != second[name].tobytes():
                 verdict.problems.append(f"{name} has different bits in a second run")
         return verdict
     except Exception as error:

@@ -4,7 +4,9 @@ from cuspear.testing.case import Family
 from cuspear.testing.families import (
     array,
     attention,
+    attention_backward,
     conv,
+    conv_backward,
     embedding,
     gemm,
     kda,
@@ -17,5 +19,21 @@ from cuspear.testing.families import (
     swr,
 )
 
-_IN_ORDER = (array, swr, gemm, phalanx, attention, sam, rope, conv, norm, norm_backward, embedding, loss, kda)
+_IN_ORDER = (
+    array,
+    swr,
+    gemm,
+    phalanx,
+    attention,
+    attention_backward,
+    sam,
+    rope,
+    conv,
+    conv_backward,
+    norm,
+    norm_backward,
+    embedding,
+    loss,
+    kda,
+)
 FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _IN_ORDER}

@@ -1,0 +1,133 @@
+"""Cases for the gradients of attention."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from cuspear.dtypes import BF16, F16, F32, Array, DType
+from cuspear.ops.attention_vjp import flash_attention_vjp, joined_attention_vjp
+from cuspear.testing.case import ROUNDED_ONCE, Benchmark, Case, Draw, Family, Inputs, Outputs
+from cuspear.testing.families import attention
+from cuspear.testing.families.attention import BOOL, PACKING, Size
+
+NAMES = ("dq", "dk", "dv")
+
+
+def backward_tolerance(dtype: DType) -> float:
+    """Two roundings come with the output; the scores' gradients and the result have one each."""
+    return ROUNDED_ONCE[dtype] * (1 if dtype == F32 else 4)
+
+
+def _pulling(**options: Any) -> Callable[..., Callable[[], Outputs]]:
+    def forward(dout: Array, **arrays: Array) -> Callable[[], Outputs]:
+        _, pullback = flash_attention_vjp(**arrays, **options)
+        return lambda: dict(zip(NAMES, pullback(dout), strict=True))
+
+    return forward
+
+
+def _case(size: Sequence[int], dtype: DType = BF16, *, deterministic: bool = False, **options: Any) -> Case:
+    """The inputs and options are those of the forward case."""
+    forward = attention._case(size, dtype, **options)
+    passed = {name: value for name, value in options.items() if name not in ("mask", "packing", "spread")}
+
+    def inputs(draw: Draw) -> Inputs:
+        drawn = forward.inputs(draw)
+        return drawn | {"dout": draw.normal(drawn["q"].shape, dtype)}
+
+    return Case(
+        forward.name.replace("flash", "flash backward") + (", deterministic" if deterministic else ""),
+        inputs,
+        lambda **arrays: _pulling(deterministic=deterministic, **passed)(**arrays)(),
+        backward_tolerance(dtype),
+        rms_tolerance=attention.flash_tolerance(dtype),
+        unrepeatable=() if deterministic else ("dq",),
+    )
+
+
+def _joined_case() -> Case:
+    def run(qkv: Array, dout: Array) -> Outputs:
+        _, pullback = joined_attention_vjp(qkv[:, :, :4], qkv[:, :, 4:6], qkv[:, :, 6:], window=(90, 0))
+        joined = pullback(dout)
+        return {"dq": joined[:, :, :4], "dk": joined[:, :, 4:6], "dv": joined[:, :, 6:]}
+
+    return Case(
+        "flash backward into one array",
+        lambda draw: {"qkv": draw.normal((2, 150, 8, 64), BF16), "dout": draw.normal((2, 150, 4, 64), BF16)},
+        run,
+        backward_tolerance(BF16),
+        unrepeatable=("dq",),
+    )
+
+
+def _tile_edges() -> Iterator[Case]:
+    for dim, length in itertools.product((64, 128), (17, 63, 65, 128, 129, 530)):
+        yield _case((1, 2, 2, length, length, dim), is_causal=True)
+        yield _case((2, 1, 1, length, length, dim))
+    for dim in (1, 37, 80, 200):
+        yield _case((2, 2, 1, 150, 150, dim), is_causal=True)
+    yield _case((1, 4, 2, 260, 260, 128), F16, is_causal=True)
+    for dim in (37, 256):
+        yield _case((1, 2, 2, 130, 130, dim), F32, is_causal=True)
+
+
+def _options(dtype: DType, dim: int) -> Iterator[Case]:
+    yield _case((2, 6, 2, 130, 333, dim), dtype, is_causal=True)
+    yield _case((2, 2, 1, 333, 130, dim), dtype, is_causal=True)
+    yield _case((2, 4, 2, 200, 270, dim), dtype, layout="bthd", scale=0.05)
+    yield _case((1, 4, 2, 530, 530, dim), dtype, is_causal=True, deterministic=True)
+    yield _case((1, 2, 2, 3, 0, dim), dtype)
+    yield _case((1, 2, 2, 0, 3, dim), dtype)
+    yield _case((1, 2, 2, 700, 700, dim), dtype, is_causal=True, window=(127, None))
+    for window in ((1, 0), (200, 70), (None, 5), (30, None)):
+        yield _case((1, 2, 1, 250, 450, dim), dtype, window=window)
+
+    packed = (1, 4, 2, 410, 410, dim)
+    yield _case(packed, dtype, packing=PACKING)
+    yield _case(packed, dtype, packing=PACKING, is_causal=True, layout="bthd")
+    yield _case(packed, dtype, packing=PACKING, window=(40, 3), deterministic=True)
+
+
+def _scores() -> Iterator[Case]:
+    size = (2, 4, 2, 150, 210, 64)
+    for scale in (0.0, -0.1):
+        yield _case(size, is_causal=True, scale=scale)
+    for shape in ((2, 4, 150, 210), (2, 1, 1, 210)):
+        yield _case(size, mask=(BOOL, shape))
+    yield _case(size, mask=(BF16, (4, 150, 210)), is_causal=True, layout="bthd")
+    yield _case(size, F32, mask=(F32, (150, 210)), scale=-0.1)
+    yield _case((1, 2, 2, 410, 410, 64), mask=(BOOL, (410, 410)), packing=PACKING)
+
+
+def benchmark(size: Size, **options: Any) -> Benchmark:
+    """The pullback alone, on standard normal bfloat16 inputs. It needs five products to the forward's two."""
+    group = size.heads // size.kv_heads
+
+    def sample(inputs: Inputs, outputs: Outputs) -> tuple[Inputs, Outputs]:
+        def last_group(arrays: dict[str, Array]) -> dict[str, Array]:
+            return {name: x[-1:, -1 if name[-1] in "kv" else -group :] for name, x in arrays.items()}
+
+        return last_group(inputs), last_group(outputs)
+
+    flops = size.flops(options.get("is_causal", False)) * 5 // 2
+    case = _case(size, spread=1.0, **options)
+    return Benchmark(case, sample, nbytes=2 * size.nbytes(), flops=flops, timed=_pulling(**options))
+
+
+# Each is a size and whether it is causal.
+BACKWARD = list(
+    itertools.product([Size(4, 32, 32, 4096, 4096, 64), Size(4, 16, 16, 4096, 4096, 128)], [False, True])
+)
+
+FAMILY = Family(
+    "attention_backward",
+    [
+        *_tile_edges(),
+        *_options(BF16, 64),
+        *_options(BF16, 128),
+        *_options(F32, 64),
+        *_scores(),
+        _joined_case(),
+    ],
+    [benchmark(size, is_causal=is_causal) for size, is_causal in BACKWARD],
+)
