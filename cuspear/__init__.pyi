@@ -14,6 +14,7 @@ from cuspear.ops.attention import (
 )
 from cuspear.ops.attention_vjp import flash_attention_vjp as flash_attention_vjp
 from cuspear.ops.conv import causal_conv1d as causal_conv1d, causal_conv1d_planes as causal_conv1d_planes
+from cuspear.ops.conv_backward import causal_conv1d_vjp as causal_conv1d_vjp
 from cuspear.ops.gemm import (
     gemm as gemm,
     tensor_core_gemm as tensor_core_gemm,
@@ -24,7 +25,7 @@ from cuspear.ops.kda_backward import kda_vjp as kda_vjp
 from cuspear.ops.linear import linear as linear, linear_vjp as linear_vjp
 from cuspear.ops.loss import cross_entropy as cross_entropy, cross_entropy_vjp as cross_entropy_vjp
 from cuspear.ops.norm import layer_norm as layer_norm, rms_norm as rms_norm
-from cuspear.ops.norm_backward import rms_norm_vjp as rms_norm_vjp
+from cuspear.ops.norm_backward import layer_norm_vjp as layer_norm_vjp, rms_norm_vjp as rms_norm_vjp
 from cuspear.ops.rope import rope as rope, rope_vjp as rope_vjp
 from cuspear.ops.sam import sam_attention as sam_attention
 from cuspear.ops.swr import swr as swr, swr_state as swr_state, swr_vjp as swr_vjp

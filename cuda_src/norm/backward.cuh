@@ -79,12 +79,15 @@ INLINE void backward_row(const BackwardArgs<C>& args, const Place<C>& place, boo
     };
     const float share = 1.f / args.rows.columns;
 
+    // As in layer.cuh, the mean is relative to one of the row's values, so a common offset costs no
+    // precision.
+    const float pivot = C::kCentered && place.columns ? convert<float>(*x.start) : 0.f;
     float mean = 0.f;
     if constexpr (C::kCentered) {
         const float total = place.sum([&](int pack, int column) {
             const auto xs = x.at(pack, column);
             float sum = 0.f;
-            UNROLLED_FOR (int i = 0; i < kWidth; i++) sum += xs[i];
+            UNROLLED_FOR (int i = 0; i < kWidth; i++) sum += xs[i] - pivot;
             return sum;
         });
         mean = total / args.rows.columns;
@@ -95,7 +98,7 @@ INLINE void backward_row(const BackwardArgs<C>& args, const Place<C>& place, boo
         const auto gates = C::kGated ? gate.at(pack, column) : gate.held[0];
         const auto weights = weights_at(column);
         UNROLLED_FOR (int i = 0; i < kWidth; i++) {
-            const float centered = xs[i] - mean, u = through_gate(dys[i], gates[i]) * weights[i];
+            const float centered = xs[i] - pivot - mean, u = through_gate(dys[i], gates[i]) * weights[i];
             squares = fmaf(centered, centered, squares);
             products = fmaf(centered, u, products);
             total_u += u;
@@ -111,7 +114,7 @@ INLINE void backward_row(const BackwardArgs<C>& args, const Place<C>& place, boo
         const auto weights = weights_at(column);
         float dx[kWidth], dgate[kWidth], dweight[kWidth], dbias[kWidth];
         UNROLLED_FOR (int i = 0; i < kWidth; i++) {
-            const float h = (xs[i] - mean) * factor;
+            const float h = (xs[i] - pivot - mean) * factor;
             dbias[i] = through_gate(dys[i], gates[i]);
             dweight[i] = dbias[i] * h;
             dx[i] = factor * (dbias[i] * weights[i] - mean_u - h * mean_uh);
@@ -132,6 +135,19 @@ INLINE void backward_row(const BackwardArgs<C>& args, const Place<C>& place, boo
     });
 }
 
+// Memory stays busy with the next row while this one's sums go through their barriers.
+template <class C>
+INLINE void prefetch_row(const BackwardArgs<C>& args, const Place<C>& place) {
+    constexpr int kLineValues = ptx::kCacheLineBytes / sizeof(typename C::T);
+#pragma unroll 1
+    for (int column = threadIdx.x % C::kRowThreads * kLineValues; column < place.columns; column += C::kRowThreads * kLineValues) {
+        ptx::prefetch_to_l2(place.row_of(args.x) + column);
+        ptx::prefetch_to_l2(place.row_of(args.dy) + column);
+        if constexpr (C::kGated) ptx::prefetch_to_l2(place.row_of(args.gate) + column);
+        if constexpr (C::kHasAddend) ptx::prefetch_to_l2(place.row_of(args.addend) + column);
+    }
+}
+
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     backward(const __grid_constant__ BackwardArgs<C> args) {
@@ -140,6 +156,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     ptx::wait_for_previous_launch();
 #pragma unroll 1
     for (int turn = 0; turn < args.turns; turn++) {
+        if (C::kPrefetch && turn + 1 < args.turns) prefetch_row(args, Place<C>(args.rows, (turn + 1) * gridDim.x + blockIdx.x));
         backward_row(args, Place<C>(args.rows, turn * gridDim.x + blockIdx.x), turn == 0, weight_sums,
                      bias_sums);
     }

@@ -12,12 +12,13 @@ from cuspear.dtypes import BF16, Array, DType, compute_type
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
 from cuspear.nn.norm import RMSNorm
-from cuspear.nn.parameters import Packed, Tensors, uniform
+from cuspear.nn.parameters import Packed, Pullback, Tensors, prefixed, uniform
 from cuspear.ops import checks
 from cuspear.ops.conv import check_width
 from cuspear.ops.delta_layer import GATED_DELTANET_MIX, KDA_MIX
+from cuspear.ops.delta_layer_vjp import mix_vjp
 from cuspear.ops.kda import check_lower_bound
-from cuspear.ops.linear import linear
+from cuspear.ops.linear import linear, linear_vjp
 from cuspear.ops.norm import check_eps
 from cuspear.runtime import memory
 from cuspear.runtime.devices import resolve_device
@@ -73,9 +74,7 @@ class _DeltaMixer(Layer):
         self, x: Array, gate_weight: Array, norm: RMSNorm, state: State | None, cu_seqlens: Array
     ) -> dict[str, Array]:
         """Project x, and name everything that the layer's op takes."""
-        name, weight = type(self).__name__, self.weight.array
-        x = memory.adopt(x, f"{name}: x")
-        checks.array(f"{name}: x", x, ["B", "T", self.dim], [weight.dtype])
+        name, weight, x = type(self).__name__, self.weight.array, self._checked(x)
         try:
             conv_state, recurrent = (None, None) if state is None else (state.conv, state.recurrent)
         except AttributeError:
@@ -92,6 +91,48 @@ class _DeltaMixer(Layer):
             "state": recurrent,
             "cu_seqlens": cu_seqlens,
         }
+
+    def _vjp(
+        self,
+        x: Array,
+        cu_seqlens: Array,
+        norm: str,
+        out: str,
+        gates: Packed | None,
+        lower_bound: float | None,
+    ) -> tuple[Array, Pullback]:
+        """`norm` and `out` name the sublayers."""
+        projected, pull_projection = linear_vjp(self._checked(x), self.weight.array)
+        z, pull_mix = mix_vjp(
+            projected,
+            self.conv_weight.array,
+            gates and gates.array,
+            self.A_log,
+            self.dt_bias,
+            getattr(self, norm).weight,
+            cu_seqlens,
+            self._layout,
+            lower_bound,
+            getattr(self, norm).eps,
+        )
+        y, pull_out = getattr(self, out).vjp(z)
+
+        def pullback(dy: Array) -> tuple[Array, Tensors]:
+            dz, out_grads = pull_out(dy)
+            dmix = pull_mix(dz)
+            d = pull_projection(dmix.projected)
+            grads = self.weight.split(d.weight) | self.conv_weight.split(dmix.conv_weight)
+            grads |= {"A_log": dmix.A_log, "dt_bias": dmix.dt_bias}
+            grads |= zip(gates.rows if gates else (), dmix.gate_weights, strict=True)
+            return d.x, grads | {f"{norm}.weight": dmix.norm_weight} | prefixed(out, out_grads)
+
+        return y, pullback
+
+    def _checked(self, x: Array) -> Array:
+        name = f"{type(self).__name__}: x"
+        x = memory.adopt(x, name)
+        checks.array(name, x, ["B", "T", self.dim], [self.weight.array.dtype])
+        return x
 
 
 class KDA(_DeltaMixer):
@@ -145,6 +186,10 @@ class KDA(_DeltaMixer):
         return self.o_proj(
             KDA_MIX(arrays, layout=self._layout, lower_bound=self.lower_bound, eps=self.o_norm.eps)
         )
+
+    def vjp(self, x: Array, *, cu_seqlens: Array = None) -> tuple[Array, Pullback]:
+        """The result, and a pullback from its gradient to `(dx, grads)`, keyed like `state_dict()`."""
+        return self._vjp(x, cu_seqlens, "o_norm", "o_proj", self.gate_weight, self.lower_bound)
 
     def _respelled(self, tensors: Mapping[str, Array], prefix: str) -> Mapping[str, Array]:
         """A live transformers model has one `conv1d` and a `forget_gate`; Kimi's A_log is [1,1,H,1]."""
@@ -211,6 +256,10 @@ class GatedDeltaNet(_DeltaMixer):
         return self.out_proj(
             GATED_DELTANET_MIX(arrays, layout=self._layout, lower_bound=None, eps=self.norm.eps)
         )
+
+    def vjp(self, x: Array, *, cu_seqlens: Array = None) -> tuple[Array, Pullback]:
+        """The result, and a pullback from its gradient to `(dx, grads)`, keyed like `state_dict()`."""
+        return self._vjp(x, cu_seqlens, "norm", "out_proj", None, None)
 
 
 def _stacked(counts: dict[str, int]) -> dict[str, slice]:

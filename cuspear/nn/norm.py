@@ -8,10 +8,10 @@ import numpy as np
 from cuspear.arrays import Seed, asarray, float_type
 from cuspear.dtypes import BF16, Array
 from cuspear.nn.layer import Layer
-from cuspear.nn.parameters import Tensors
+from cuspear.nn.parameters import Pullback, Tensors
 from cuspear.ops import checks
 from cuspear.ops.norm import check_eps, layer_norm, rms_norm
-from cuspear.ops.norm_backward import rms_norm_vjp
+from cuspear.ops.norm_backward import layer_norm_vjp, rms_norm_vjp
 from cuspear.runtime.devices import resolve_device
 
 
@@ -59,3 +59,13 @@ class LayerNorm(Layer):
 
     def __call__(self, x: Array) -> Array:
         return layer_norm(x, self.weight, self.bias, eps=self.eps)
+
+    def vjp(self, x: Array) -> tuple[Array, Pullback]:
+        """The result, and a pullback from its gradient to `(dx, grads)`."""
+        y, pull = layer_norm_vjp(x, self.weight, self.bias, eps=self.eps)
+
+        def pullback(dy: Array) -> tuple[Array, Tensors]:
+            d = pull(dy)
+            return d.x, {"weight": d.weight, "bias": d.bias}
+
+        return y, pullback

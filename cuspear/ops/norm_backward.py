@@ -1,5 +1,6 @@
 """The gradients of the norms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op
 from cuspear.ops.gradient import gradient_of
-from cuspear.ops.norm import rms_norm
+from cuspear.ops.norm import layer_norm, rms_norm
 from cuspear.reference.norm_backward import norm_backward
 
 
@@ -19,6 +20,14 @@ class RmsNormGradients(NamedTuple):
     x: Array
     weight: Array
     gate: Array
+
+
+class LayerNormGradients(NamedTuple):
+    """None for an input that was not given. Those of weight and bias are float32."""
+
+    x: Array
+    weight: Array
+    bias: Array
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,26 @@ def rms_norm_vjp(
     y = rms_norm(x, weight, eps=eps, gate=gate, gate_activation=gate_activation)
     held = {"x": x, "weight": weight, "bias": None, "gate": gate}
     return y, RmsNormPullback(held, Result(y.shape, y.dtype), eps, gate_activation)
+
+
+def layer_norm_vjp(
+    x: Array, weight: Array = None, bias: Array = None, *, eps: float = 1e-5
+) -> tuple[Array, Callable[[Array], LayerNormGradients]]:
+    """`layer_norm`, and a pullback from the result's gradient to those of x, weight and bias.
+
+    The pullback holds the inputs by reference and saves nothing else.
+    """
+    y = layer_norm(x, weight, bias, eps=eps)
+    held = {"x": x, "weight": weight, "bias": bias, "gate": None, "addend": None, "dgate": None}
+    like_y = Result(y.shape, y.dtype)
+
+    def pullback(dy: Array) -> LayerNormGradients:
+        arrays = {**held, "dy": gradient_of(like_y, "layer_norm_vjp: dy", dy)}
+        return LayerNormGradients(
+            *LAYER_NORM_BACKWARD(arrays, eps=eps, gate_activation=None, centered=True)[:3]
+        )
+
+    return y, pullback
 
 
 def _check(

@@ -25,6 +25,7 @@ def norm_backward(
         np.asarray(array, dtype, order="C") for array in (x, dy)
     )  # The order of a sum follows the strides.
     if centered:
+        x = x - x[..., :1]  # An offset shared by the whole row then costs no precision.
         x = x - _row_mean(x)
     factor = 1 / np.sqrt(_row_mean(x * x) + float(eps))
     h, scale = x * factor, 1 if weight is None else np.asarray(weight, dtype)

@@ -49,6 +49,14 @@ def adopt(value: Any, name: str) -> Array:
         raise TypeError(f"{name} cannot be shared with {library.__name__} by DLPack: {error}") from error
 
 
+def empty(shape: Shape, dtype: DType, device: str) -> Array:
+    if device == CPU:
+        return np.empty(shape, dtype)
+    cupy = libraries.cupy()
+    with cupy.cuda.Device(gpu_index(device)):
+        return cupy.empty(shape, dtype)
+
+
 def zeros(shape: Shape, dtype: DType, device: str) -> Array:
     if device == CPU:
         return np.zeros(shape, dtype)
