@@ -1,0 +1,90 @@
+"""The gradients of the norms: finite differences, extreme rows, views and long sums."""
+
+import numpy as np
+import pytest
+from gemm_helpers import LAYOUTS, Place
+from gradient_helpers import assert_differentiates, assert_near, draw, put, wide
+
+import cuspear as cs
+from cuspear.dtypes import BF16, F16, F32, F64
+from cuspear.testing.case import ROUNDED_ONCE
+
+VJPS = [cs.rms_norm_vjp, cs.layer_norm_vjp]
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "silu"])
+def test_rms_norm_follows_finite_differences(activation):
+    x, weight, gate, dy = draw(2, 3, 5), draw(5), draw(2, 3, 5, seed=1), draw(2, 3, 5, seed=2)
+    options = {"eps": 0.1, "gate": gate, "gate_activation": activation}
+    pairs = zip((x, weight, gate), cs.rms_norm_vjp(x, weight, **options)[1](dy), strict=True)
+    assert_differentiates(lambda: (cs.rms_norm(x, weight, **options) * dy).sum(), pairs)
+
+
+@pytest.mark.parametrize("make", [cs.nn.RMSNorm, cs.nn.LayerNorm])
+def test_the_layers_follow_finite_differences(make):
+    layer, x, dy = make(5, eps=0.1, dtype=F64, device="cpu"), draw(2, 3, 5), draw(2, 3, 5, seed=1)
+    layer.load_state_dict({name: draw(5, seed=len(name)) for name in layer.state_dict()})
+    dx, grads = layer.vjp(x)[1](dy)
+    pairs = [(x, dx), *((view, grads[name]) for name, view in layer.state_dict().items())]
+    assert_differentiates(lambda: (layer(x) * dy).sum(), pairs)
+
+
+@pytest.mark.parametrize("vjp", VJPS)
+def test_inputs_that_were_not_given_have_no_gradient(vjp):
+    x, dy = draw(3, 5), draw(3, 5, seed=1)
+    dx, *others = vjp(x)[1](dy)
+    assert others == [None, None]
+    assert_differentiates(lambda: (vjp(x)[0] * dy).sum(), [(x, dx)])
+
+
+def test_a_residuals_gradient_is_added_before_rounding(device):
+    x, dy, addend = (draw(9, 64, dtype=BF16, seed=seed) for seed in range(3))
+    dx, _ = cs.nn.RMSNorm(64, device=device).vjp(put(x, device))[1](
+        put(dy, device), addend=put(addend, device)
+    )
+    assert_near(dx, cs.rms_norm_vjp(wide(x))[1](dy).x + wide(addend), ROUNDED_ONCE[BF16])
+
+
+@pytest.mark.parametrize("vjp", VJPS)
+@pytest.mark.parametrize(
+    ("dtype", "values"), [(F16, [-300, 300]), (F32, [30000, 30002]), (F32, [0, 0])], ids=str
+)
+def test_large_values_a_large_offset_and_zeros(device, vjp, dtype, values):
+    x, dy = np.tile(values, (3, 32)).astype(dtype), draw(3, 64, dtype=dtype)
+    assert_near(vjp(put(x, device))[1](put(dy, device)).x, vjp(wide(x))[1](dy).x, ROUNDED_ONCE[dtype])
+
+
+@pytest.mark.parametrize("rows", [0, 40001])
+def test_sums_over_any_number_of_rows_are_float32(device, rows):
+    x, ones = put(np.tile([-1, 1], (rows, 32)), device, BF16), put(np.ones(64), device, BF16)
+    d = cs.layer_norm_vjp(x, ones, ones, eps=0)[1](put(np.ones((rows, 64)), device, BF16))
+    assert (d.weight.dtype, d.bias.dtype) == (F32, F32)
+    assert_near(d.weight, np.tile([-rows, rows], 32), 1e-6)
+    assert wide(d.bias).tolist() == [rows] * 64
+
+
+@pytest.mark.parametrize("vjp", VJPS)
+def test_a_row_has_the_same_bits_in_any_batch_and_beside_nan(device, vjp):
+    x, dy = draw(64, 64, dtype=BF16), draw(64, 64, dtype=BF16, seed=1)
+    x[4] = np.nan
+    among, alone = (vjp(put(x[rows], device))[1](put(dy[rows], device)).x for rows in (np.s_[:], np.s_[5]))
+    assert np.array_equal(wide(among)[5], wide(alone))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_any_view_is_read_and_the_gates_gradient_written_through_any(device, layout):
+    x, gate, dy = (draw(2, 3, 2, 2, 128, dtype=BF16, seed=seed) for seed in range(3))
+    weight, place = draw(128, dtype=BF16), Place(device)
+    wanted = cs.rms_norm_vjp(wide(x), wide(weight), gate=wide(gate))[1](dy)
+    pullback = cs.rms_norm_vjp(place.view(x, layout), place.put(weight), gate=place.view(gate, layout))[1]
+    dgate = place.view(np.full_like(gate, np.nan), layout)
+    got = pullback._fused(place.view(dy, layout), dgate=dgate)
+    assert got.gate is dgate
+    for gradient, exact in zip(got, wanted, strict=True):
+        assert_near(gradient, exact, ROUNDED_ONCE[gradient.dtype])
+
+
+@pytest.mark.parametrize("vjp", VJPS)
+def test_a_gradient_of_the_wrong_shape_is_refused(vjp):
+    with pytest.raises(ValueError, match=rf"^{vjp.__name__}: dy must have shape \[2, 4\], got \[4\]"):
+        vjp(np.ones((2, 4), F32))[1](np.ones(4, F32))
