@@ -13,10 +13,4 @@ INLINE void bulk_add(void* target, const void* source, int bytes) {
         : "memory");
 }
 
-INLINE void add_four(float4* target, const float* v) {
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(v[0]), "f"(v[1]),
-                 "f"(v[2]), "f"(v[3])
-                 : "memory");
-}
-
 }  // namespace cuspear::ptx

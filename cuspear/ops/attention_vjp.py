@@ -91,7 +91,9 @@ def _attend(
 ) -> tuple[tuple[Array, Array], Callable[[Array], Any]]:
     deterministic = flag(NAME, "deterministic", deterministic)
     given = {"q": q, "k": k, "v": v, "mask": mask}
-    held = {name: None if x is None else memory.adopt(x, f"{NAME}: {name}") for name, x in given.items()}
+    held: dict[str, Array] = {
+        name: None if x is None else memory.adopt(x, f"{NAME}: {name}") for name, x in given.items()
+    }
     check_apart(NAME, out, held)
     held["cu_seqlens"] = cu_seqlens
     y, lse = flash_attention(**held, **options, return_lse=True, out=out)

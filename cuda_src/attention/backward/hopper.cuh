@@ -37,9 +37,9 @@ struct Hopper {
     static constexpr int kChannels = ceil_div(C::kDim, 64) * 64, kKeys = 128,
                          kQueries = 2 * 64 * 64 / kChannels;
     static constexpr int kConsumerWarps = 8, kThreads = 3 * ptx::kWarpgroupSize;
-    static constexpr int kProducerRegisters = 504 - 2 * C::kRegisters, kConsumerRegisters = C::kRegisters;
-    static constexpr int kTurnBarrier = 1;  // And the next: a consumer may start its products.
+    static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
     static_assert(kChannels <= 128);
+    static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 65536 / kThreads / 8 * 8 * 3);
 
     // All that the consumers need to know of a step, which spares their registers.
     struct StepStatistics {
@@ -94,10 +94,7 @@ struct Hopper {
 #pragma unroll 1
             for (int head = job.head * args.group; head < (job.head + 1) * args.group; head++) {
 #pragma unroll 1
-                for (int i = 0; i < job.steps; i++)
-                    visit(job, Step{head, job.first_column +
-                                              (C::kRotate ? (i + job.first_row / kQueries) % job.steps : i) *
-                                                  kQueries});
+                for (int i = 0; i < job.steps; i++) visit(job, Step{head, job.first_column + i * kQueries});
             }
         });
     }
@@ -191,7 +188,6 @@ struct Hopper {
     static INLINE auto slices(const Tile& tile, int mn = 0) {
         const u64 first = tile.template descriptor<kTransposed>(0, 0);
         u32 low[] = {u32(tile.template descriptor<kTransposed>(mn, 0))};
-        if constexpr (C::kShuffle) low[0] = __shfl_sync(kWholeWarp, low[0], 0);
         ptx::pin(low);
         return [&tile, first, start = low[0]](int slice) {
             return first >> 32 << 32 |
@@ -207,9 +203,6 @@ struct Hopper {
         typename QueryRing::Cursor query_at;
         PairRing::Cursor pair_at;  // In the rings of statistics and of ds.
         int earlier_strip;         // Where this warp's dq of the step before goes; -1 if beyond the sequence.
-
-        INLINE void wait_for_turn() const { ptx::named_sync(kTurnBarrier + me, 2 * ptx::kWarpgroupSize); }
-        INLINE void pass_turn() const { ptx::named_arrive(kTurnBarrier + 1 - me, 2 * ptx::kWarpgroupSize); }
 
         template <class KeyTile, class QueryTile>
         INLINE void start_dots(float (&dots)[kQueries / 2], const KeyTile& keys,
@@ -255,11 +248,6 @@ struct Hopper {
             if (earlier_strip < 0) return;
             float4* target =
                 block.args.dq.template strip<kChannels>(earlier_strip) + first_dq_channel() * kStripRows / 4;
-            if constexpr (C::kDirect == 1) {
-                UNROLLED_FOR (int i = 0; i < 8; i++)
-                    ptx::add_four(target + i * kWarpSize + ptx::lane(), dq + 4 * i);
-                return;
-            }
             auto& staging = shared.dq[warp];
             if (ptx::elect_one()) ptx::tma_store_wait<0>();
             __syncwarp();
@@ -267,7 +255,7 @@ struct Hopper {
                 store_run<4>(reinterpret_cast<float*>(staging + i * kWarpSize + ptx::lane()), dq + 4 * i);
             ptx::fence_shared_for_async();
             __syncwarp();
-            if (C::kDirect != 2 && ptx::elect_one()) ptx::bulk_add(target, staging, sizeof(staging));
+            if (ptx::elect_one()) ptx::bulk_add(target, staging, sizeof(staging));
         }
 
         INLINE void share_ds(const u32 (&ds)[kQueries / 4]) const {
@@ -284,7 +272,7 @@ struct Hopper {
             if (ptx::lane() == 0) shared.ds_ring.full[pair_at.stage].arrive();
         }
 
-        // visit(i, value) for each accumulator i and its query's entry of `values`.
+        // Calls visit(i, value) for each accumulator i, with its query's entry of `values`.
         template <class Visit>
         static INLINE void for_each_pair(const float (&values)[kQueries], Visit visit) {
             UNROLLED_FOR (int slice = 0; slice < kQueries / 16; slice++) {
@@ -311,6 +299,7 @@ struct Hopper {
                 block.args.side.hide(s, job, job.first_row + warp * kStripRows, first_query, 0.f);
         }
 
+        // One tile of queries. Unless it is the job's first, dq of the tile before is found too.
         template <bool kIsFirst>
         INLINE void take_step(float (&dk)[C::kDim / 2], float (&dv)[C::kDim / 2], const Job& job,
                               Keys shown) {
@@ -321,11 +310,9 @@ struct Hopper {
             u32 p[kQueries / 4], ds[kQueries / 4];
 
             shared.query_ring.wait_until_full(query_at);
-            if (C::kTurns == 1 || C::kTurns == 3) wait_for_turn();
             ptx::wgmma_fence();
             start_dots(s, shared.k, q);
             start_dots(dp, shared.v, dout);
-            if (C::kTurns == 1 || (C::kTurns == 2 && !kIsFirst)) pass_turn();
             shared.statistics_ring.wait_until_full(pair_at);
             const Statistics* peaks = statistics.peaks;
             const int first_query = statistics.first_query,
@@ -335,7 +322,6 @@ struct Hopper {
             ptx::wgmma_wait<1>();
             ptx::pin(s);
             weigh(s, job, first_query, shown, peaks);
-            if (C::kTurns == 3) pass_turn();
             ptx::wgmma_wait<0>();
             ptx::pin(dp);
             for_each_pair(statistics.delta, [&](int i, float delta) { dp[i] = s[i] * (dp[i] - delta); });
@@ -347,10 +333,8 @@ struct Hopper {
             ptx::pin(ds);
             __syncwarp();
             shared.statistics_ring.release(pair_at.stage);
-            if (C::kFindsQueries && !C::kLateStore) share_ds(ds);
 
-            if (kAddsEarlier) wait_for_earlier_ds();
-            if (C::kTurns == 1 || C::kTurns == 2) wait_for_turn();
+            if constexpr (kAddsEarlier) wait_for_earlier_ds();
             ptx::pin(dk);
             ptx::pin(dv);
             ptx::wgmma_fence();
@@ -358,8 +342,7 @@ struct Hopper {
             start_weighted(dv, p, dout);
             start_weighted(dk, ds, q);
             ptx::wgmma_commit();
-            if (C::kTurns == 1) pass_turn();
-            if (C::kFindsQueries && C::kLateStore) share_ds(ds);
+            if constexpr (C::kFindsQueries) share_ds(ds);
             if constexpr (kAddsEarlier) {
                 ptx::wgmma_wait<1>();
                 add_dq(dq);
@@ -384,7 +367,6 @@ struct Hopper {
 #pragma unroll 1
                 for (int left = job.steps * args.group - 1; left > 0; left--)
                     take_step<false>(dk, dv, job, shown);
-                if (C::kTurns == 2) pass_turn();
                 float dq[32];
                 if constexpr (C::kFindsQueries) {
                     wait_for_earlier_ds();
@@ -404,9 +386,7 @@ struct Hopper {
     // `warp` counts from the first consumer warp.
     INLINE void consume(int warp) const {
         Consumer consumer = {*this, shared, warp, warp / 4};
-        if (C::kTurns && consumer.me == 1) consumer.pass_turn();
         for_each_job([&](const Job& job) { consumer.run(job); });
-        if (C::kTurns && consumer.me == 0) consumer.wait_for_turn();  // Leaves no barrier half passed.
         if (ptx::elect_one()) ptx::tma_store_wait<0>();
     }
 };

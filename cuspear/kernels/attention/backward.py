@@ -23,6 +23,7 @@ STATISTICS = 4  # Floats for each query.
 LARGEST_HOPPER_DIM = 128  # dk and dv of 64 keys must fit a warpgroup's registers beside a step's scores.
 LARGEST_JOINT_DIM = 128  # Above it, the portable kernel finds dk and dv in a launch each.
 HOPPER_KEYS = 128
+HOPPER_STAGES = 3  # The consumers run out of step, so between them they hold two.
 HOPPER_STEP = 2 * 64 * 64  # Queries times channels.
 
 
@@ -33,7 +34,7 @@ class Tile(NamedTuple):
 
 
 # By the largest padded dim that each serves. Two strips for each warp halve the reads of shared memory.
-QUERY_TILES = {64: Tile(128, 64), 128: Tile(128, 32), 256: Tile(64, 16)}
+QUERY_TILES = {64: Tile(128, 32), 128: Tile(64, 64), 256: Tile(64, 16)}
 KEY_TILES = {64: Tile(128, 32), 128: Tile(64, 32), 256: Tile(64, 16)}
 FLOAT_TILES = {64: Tile(64, 32), 128: Tile(64, 16), 256: Tile(32, 8, warps=2)}
 PREPARE_TILE = Tile(64, 16)
@@ -143,7 +144,6 @@ class _Backward:
     def portable(self, d_scored: Tensor | None, d_valued: Tensor | None, *, is_key_side: bool) -> None:
         tiles = FLOAT_TILES if self.dout.dtype == F32 else KEY_TILES if is_key_side else QUERY_TILES
         tile = next(tile for dim, tile in tiles.items() if dim >= self.dim)
-        tile = self.plan.target.pinned.get("key_tile" if is_key_side else "query_tile", tile)
         absent = Tensor.absent(4, self.dout.dtype)
         members = {"d_scored": d_scored or absent, "d_valued": d_valued or absent, "scale": self.scale}
         finds = {"kFindsScored": d_scored is not None, "kFindsValued": d_valued is not None}
@@ -158,18 +158,14 @@ class _Backward:
         mirrored = is_persistent and call.mask.is_triangular and side.tiles * side.repeats > target.sm_count
         shares_per_head = ceil_div(side.tiles, 2) if mirrored else side.tiles
         shares = shares_per_head * side.repeats
-        tuning = dict(
-            kStages=3, kTurns=1, kLateStore=True, kDirect=0, kRotate=False, kShuffle=False, kRegisters=232
-        )
-        tuning |= dict(target.pinned.get("tuning", ()))
         self.plan.launch(
             _kernel(
                 "hopper",
                 T=dk.dtype,
                 kDim=self.dim,
                 kFindsQueries=sums is not None,
+                kStages=HOPPER_STAGES,
                 kSharedBytes=target.shared_bytes,
-                **tuning,
             ),
             grid=min(shares, target.sm_count) if is_persistent else shares,
             block=3 * WARPGROUP,
