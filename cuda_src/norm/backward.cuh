@@ -8,7 +8,7 @@
 // takes every so many rows, and keeps its part of the weight's and the bias's gradients in registers.
 //
 // Options: those of row.cuh; the types Weight and Gate; kCentered; kGated and its Activation; kHasAddend;
-// kBlocksPerSm.
+// kPrefetch; kBlocksPerSm.
 #pragma once
 #include "common/activation.cuh"
 #include "norm/row.cuh"
@@ -140,7 +140,8 @@ template <class C>
 INLINE void prefetch_row(const BackwardArgs<C>& args, const Place<C>& place) {
     constexpr int kLineValues = ptx::kCacheLineBytes / sizeof(typename C::T);
 #pragma unroll 1
-    for (int column = threadIdx.x % C::kRowThreads * kLineValues; column < place.columns; column += C::kRowThreads * kLineValues) {
+    for (int column = threadIdx.x % C::kRowThreads * kLineValues; column < place.columns;
+         column += C::kRowThreads * kLineValues) {
         ptx::prefetch_to_l2(place.row_of(args.x) + column);
         ptx::prefetch_to_l2(place.row_of(args.dy) + column);
         if constexpr (C::kGated) ptx::prefetch_to_l2(place.row_of(args.gate) + column);
@@ -156,7 +157,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     ptx::wait_for_previous_launch();
 #pragma unroll 1
     for (int turn = 0; turn < args.turns; turn++) {
-        if (C::kPrefetch && turn + 1 < args.turns) prefetch_row(args, Place<C>(args.rows, (turn + 1) * gridDim.x + blockIdx.x));
+        if (C::kPrefetch && turn + 1 < args.turns)
+            prefetch_row(args, Place<C>(args.rows, (turn + 1) * gridDim.x + blockIdx.x));
         backward_row(args, Place<C>(args.rows, turn * gridDim.x + blockIdx.x), turn == 0, weight_sums,
                      bias_sums);
     }

@@ -13,6 +13,7 @@ from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
 from cuspear.runtime.tensor import Tensor
 
 SMS = 128  # Fixed, so that the order of the weight's sum does not depend on the card.
+THREADS_PER_SM = 512  # Each may then have 128 registers.
 
 
 def plan_norm_backward(
@@ -39,8 +40,9 @@ def plan_norm_backward(
         for total in filter(None, totals.values()):
             plan_sum_rows(plan, total, plan.empty((0, columns), F32))
         return
-    packs, threads_per_sm, prefetch = plan.target.pinned.get("norm_backward", (2, 512, False))
-    layout = _layout(columns, x.dtype, packs)
+    layout = _layout(columns, x.dtype, is_plain=not (gate or centered))
+    # With x and dy alone, the threads of an SM have too few bytes in flight to keep memory busy.
+    prefetches = plan.target.pinned.get("norm_prefetch", not (gate or addend))
     dgate = dgate or new_dgate
     with staged_output(plan, dgate, layout.is_writable) if dgate else contextlib.nullcontext() as dgate:
         named = {"x": x, "dy": dy, "addend": addend, "gate": gate, "dx": dx, "dgate": dgate}
@@ -50,7 +52,7 @@ def plan_norm_backward(
         weight = layout.readable(plan, weight) if weight else Tensor.absent(1, x.dtype)
 
         geometry, rows = layout.cover(views["x"])
-        blocks_per_sm = threads_per_sm // layout.threads or 1
+        blocks_per_sm = THREADS_PER_SM // layout.threads
         turns = ceil_div(geometry["grid"], SMS * blocks_per_sm)
         blocks = ceil_div(geometry["grid"], turns)
         parts = (blocks * layout.threads // layout.row_threads, columns)
@@ -67,7 +69,7 @@ def plan_norm_backward(
             kGated=gate is not None,
             Activation=ACTIVATION_TYPES[gate_activation if gate else None],
             kHasAddend=addend is not None,
-            kPrefetch=prefetch,
+            kPrefetch=prefetches,
             kBlocksPerSm=blocks_per_sm,
             **layout.options(),
         )
@@ -90,9 +92,11 @@ def plan_norm_backward(
             plan_sum_rows(plan, target, sums[name])
 
 
-def _layout(columns: int, dtype: DType, packs: int) -> RowLayout:
+def _layout(columns: int, dtype: DType, is_plain: bool) -> RowLayout:
     """Fewer packs for each thread than in the forward pass, since it holds several arrays and their sums."""
     layout = RowLayout.of(columns, dtype)
     count = columns // layout.width
-    row_threads = min(next_power_of_two(ceil_div(count, packs)), MAX_ROW_THREADS)
-    return replace(layout, row_threads=row_threads, packs=min(ceil_div(count, row_threads), 4))
+    row_threads = min(next_power_of_two(ceil_div(count, 3)), MAX_ROW_THREADS)
+    return replace(
+        layout, row_threads=row_threads, packs=min(ceil_div(count, row_threads), 4 if is_plain else 3)
+    )

@@ -97,6 +97,7 @@ FAMILY = Family(
     [
         _benchmark((16384, 2048)),
         _benchmark((16384, 2048), residual=True),
+        _benchmark((4096, 16384), residual=True),
         _benchmark((8192, 64, 128), gate="sigmoid"),
         *(_benchmark((2**26 // dim, dim)) for dim in (64, 1024, 2304, 4096, 16384)),
         *(_benchmark((2**26 // dim, dim), centered=True) for dim in (768, 4096)),
