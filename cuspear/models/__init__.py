@@ -1,0 +1,5 @@
+"""Whole networks, loaded from checkpoints as Hugging Face publishes them."""
+
+from cuspear.models.model import Model
+
+__all__ = ["Model"]

@@ -1,0 +1,12 @@
+"""The libraries of the extra `models`, which are imported on first use."""
+
+import importlib
+from typing import Any
+
+
+def library(module: str) -> Any:
+    """A module of huggingface_hub, Pillow or tokenizers."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"cannot import {module} ({error}); run: pip install 'cuspear[models]'") from error
