@@ -20,7 +20,7 @@ from cuspear.ops.gemm import (
 )
 from cuspear.ops.kda import kda as kda
 from cuspear.ops.linear import linear as linear, linear_vjp as linear_vjp
-from cuspear.ops.norm import rms_norm as rms_norm
+from cuspear.ops.norm import layer_norm as layer_norm, rms_norm as rms_norm
 from cuspear.ops.rope import rope as rope
 from cuspear.ops.sam import sam_attention as sam_attention
 from cuspear.ops.swr import swr as swr, swr_state as swr_state, swr_vjp as swr_vjp

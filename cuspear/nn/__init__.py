@@ -4,8 +4,19 @@ from cuspear.nn.attention import Attention
 from cuspear.nn.delta import KDA, GatedDeltaNet
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
-from cuspear.nn.norm import RMSNorm
+from cuspear.nn.norm import LayerNorm, RMSNorm
 from cuspear.nn.parameters import Packed, prefixed
 from cuspear.nn.phalanx import Phalanx
 
-__all__ = ["KDA", "Attention", "GatedDeltaNet", "Layer", "Linear", "Packed", "Phalanx", "RMSNorm", "prefixed"]
+__all__ = [
+    "KDA",
+    "Attention",
+    "GatedDeltaNet",
+    "Layer",
+    "LayerNorm",
+    "Linear",
+    "Packed",
+    "Phalanx",
+    "RMSNorm",
+    "prefixed",
+]

@@ -1,7 +1,7 @@
 """Norms over the last axis."""
 
 from cuspear.dtypes import Array
-from cuspear.kernels.norm import plan_rms_norm
+from cuspear.kernels.norm import plan_layer_norm, plan_rms_norm
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op
@@ -20,23 +20,38 @@ def rms_norm(
     return RMS_NORM({"x": x, "weight": weight, "gate": gate}, eps=eps, gate_activation=gate_activation)
 
 
+def layer_norm(x: Array, weight: Array = None, bias: Array = None, *, eps: float = 1e-5) -> Array:
+    """(x - mean) / sqrt(variance + eps) * weight + bias over the last axis, rounded once.
+
+    x is [..., D], and weight and bias [D]. The variance divides by D.
+    """
+    return LAYER_NORM({"x": x, "weight": weight, "bias": bias}, eps=eps)
+
+
 def check_eps(eps: float) -> float:
     if checks.scalar("eps", eps) < 0:
         raise ValueError(f"eps must be at least 0, got {eps}")
     return float(eps)
 
 
-def _check_rms_norm(x: Array, weight: Array, gate: Array, eps: float, gate_activation: str) -> Result:
+def _check_norm(x: Array, eps: float, **per_channel: Array) -> Result:
     checks.array("x", x, None)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., D], got []")
-    if weight is not None:
-        checks.array("weight", weight, x.shape[-1:], checks.beside(x))
-    if gate is not None:
-        checks.array("gate", gate, x.shape, checks.beside(x))
+    for name, array in per_channel.items():
+        if array is not None:
+            checks.array(name, array, x.shape[-1:], checks.beside(x))
     check_eps(eps)
-    checks.choice("gate_activation", gate_activation, GATE_ACTIVATIONS)
     return Result(x.shape, x.dtype)
 
 
+def _check_rms_norm(x: Array, weight: Array, gate: Array, eps: float, gate_activation: str) -> Result:
+    result = _check_norm(x, eps, weight=weight)
+    if gate is not None:
+        checks.array("gate", gate, x.shape, checks.beside(x))
+    checks.choice("gate_activation", gate_activation, GATE_ACTIVATIONS)
+    return result
+
+
 RMS_NORM = Op("rms_norm", _check_rms_norm, reference.rms_norm, plan_rms_norm)
+LAYER_NORM = Op("layer_norm", _check_norm, reference.layer_norm, plan_layer_norm)

@@ -18,3 +18,11 @@ def rms_norm(
     if gate is not None:
         y *= activate(gate_activation, np.asarray(gate, dtype))
     return y
+
+
+def layer_norm(x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5) -> Array:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, before it is rounded."""
+    x = np.asarray(x, compute_type(x.dtype), order="C")
+    x = x - x[..., :1]  # An offset shared by the whole row then costs no precision.
+    y = rms_norm(x - x.sum(axis=-1, keepdims=True) / x.shape[-1], weight, eps=eps)
+    return y if bias is None else y + np.asarray(bias, y.dtype)

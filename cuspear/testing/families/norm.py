@@ -4,7 +4,7 @@ import itertools
 import math
 
 from cuspear.dtypes import BF16, F16, F32, Array, DType, Shape
-from cuspear.ops.norm import rms_norm
+from cuspear.ops.norm import layer_norm, rms_norm
 from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
 
 
@@ -42,16 +42,37 @@ def _case(
     return Case(", ".join([title, *itertools.compress(traits, traits.values())]), inputs, run, launches=1)
 
 
-def _benchmark(shape: Shape, gate: str | None = None) -> Benchmark:
+def _layer_case(dtype: DType, shape: Shape, side_dtype: DType | None, *, mean: float = 1.0) -> Case:
+    """Without `side_dtype` there is no weight and no bias."""
+
+    def inputs(draw: Draw) -> Inputs:
+        drawn = {"x": draw.uniform(shape, dtype, mean - 4, mean + 4)}
+        if side_dtype is not None:
+            drawn["weight"] = draw.uniform(shape[-1:], side_dtype, 0.5, 1.5)
+            drawn["bias"] = draw.normal(shape[-1:], side_dtype)
+        return drawn
+
+    affine = "no weight" if side_dtype is None else f"{side_dtype} weight"
+    title = f"layer_norm {dtype} {'x'.join(map(str, shape))}, {affine}, mean {mean:g}"
+    return Case(title, inputs, lambda **arrays: {"y": layer_norm(**arrays)}, launches=1)
+
+
+def _benchmark(case: Case, shape: Shape, passes: int = 2) -> Benchmark:
     def some_rows(arrays: dict[str, Array]) -> dict[str, Array]:
-        return {name: x if name == "weight" else x[:: (shape[0] - 1) // 7] for name, x in arrays.items()}
+        return {name: x if x.ndim == 1 else x[:: (shape[0] - 1) // 7] for name, x in arrays.items()}
 
     return Benchmark(
-        _case(BF16, shape, gate=gate),
+        case,
         lambda inputs, outputs: (some_rows(inputs), some_rows(outputs)),
-        nbytes=(3 if gate else 2) * math.prod(shape) * BF16.itemsize,
+        nbytes=passes * math.prod(shape) * BF16.itemsize,
     )
 
+
+def _rows_of(*dims: int) -> list[Shape]:
+    return [(2**26 // dim, dim) for dim in dims]
+
+
+_HEADS = (8192, 64, 128)
 
 FAMILY = Family(
     "norm",
@@ -67,9 +88,15 @@ FAMILY = Family(
         _case(F32, (4096,)),
         _case(F32, (70, 37), gate="silu"),
         _case(F32, (200, 1)),
+        _layer_case(BF16, (3, 37, 768), BF16),
+        _layer_case(BF16, (2, 40008), None),
+        _layer_case(F16, (11, 200), F32),
+        _layer_case(F32, (5, 4096), F32, mean=30000.0),
+        _layer_case(F32, (70, 37), F32),
     ],
     [
-        _benchmark((8192, 64, 128), "sigmoid"),
-        *(_benchmark((2**26 // dim, dim)) for dim in (64, 1024, 2304, 4096, 16384)),
+        _benchmark(_case(BF16, _HEADS, gate="sigmoid"), _HEADS, passes=3),
+        *(_benchmark(_case(BF16, shape), shape) for shape in _rows_of(64, 1024, 2304, 4096, 16384)),
+        *(_benchmark(_layer_case(BF16, shape, BF16), shape) for shape in _rows_of(384, 768, 4096)),
     ],
 )
