@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -46,7 +47,12 @@ class Checkpoint:
         """The local path of a file that the checkpoint must have."""
         if path := self.find(name):
             return path
-        raise FileNotFoundError(f"{self.source} has no {name}")
+        lacking = (
+            f"the folder {self.source} has"
+            if self.folder
+            else f"there is no folder {self.source}, and the hub has"
+        )
+        raise FileNotFoundError(f"{lacking} no {name}" + ("" if self.folder else " under that name"))
 
     def json(self, name: str) -> Any:
         """The contents of a JSON file, or None if the checkpoint lacks it."""
@@ -123,6 +129,8 @@ def _download(repository: str, name: str) -> Path | None:
     try:
         return Path(hub.hf_hub_download(repository, name))
     except errors.LocalEntryNotFoundError as error:
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND:
+            return None  # From a mirror, which lacks the hub's own error codes.
         # Offline, a file counts as absent only if the hub has said so before.
         if hub.try_to_load_from_cache(repository, name) is None:
             raise FileNotFoundError(

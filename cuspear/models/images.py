@@ -28,8 +28,8 @@ def load_images(images: ImageLike | Sequence[ImageLike]) -> list[Image]:
 def load_image(image: ImageLike) -> Image:
     """An upright RGB image. What is transparent becomes white, and 16-bit values are divided by 257.
 
-    An array is [H, W], [H, W, C] or [C, H, W] with 1 to 4 channels (grey or RGB, then alpha). It holds uint16,
-    other integers from 0 to 255, or floats from 0 to 1. If both ends could be the channels, the last is.
+    An array is [H, W], [H, W, C] or [C, H, W] with 1 to 4 channels (grey or RGB, then alpha). It holds
+    uint16, other integers to 255, or floats from 0 to 1. If both ends could be the channels, the last is.
     """
     pillow = library("PIL.Image")
     if isinstance(image, str | os.PathLike):
