@@ -19,7 +19,8 @@ template <class C>
 struct Portable {
     using T = typename C::T;
     static constexpr int kThreads = C::kWarps * kWarpSize, kStrips = C::kRows / (16 * C::kWarps);
-    static constexpr int kPanel = 128 / sizeof(T), kColumns = ceil_div(C::kDim, kPanel) * kPanel;
+    static constexpr int kPanel = C::kDim == 32 ? 32 : 128 / sizeof(T),
+                         kColumns = ceil_div(C::kDim, kPanel) * kPanel;
     using Products = Either<kIsHalf<T>, TensorCoreProducts<C, kStrips>, FloatProducts<C>>;
     struct Shared {
         SharedTile<T, C::kRows, kColumns> q;

@@ -66,4 +66,22 @@ struct Masked {
     }
 };
 
+// A bias by how far the key's place lies beyond the query's. Distances past `reach` share the table's ends.
+template <class T>
+struct RelativelyBiased {
+    View<const T, 2> table;     // [reach + distance, head]
+    View<const int, 1> places;  // By token, of q and k alike.
+    int reach;
+    float scale;
+
+    INLINE auto row(const Query& query) const {
+        const T* at_zero = table.at(reach, query.head);
+        const int own = *places.at(query.token), key_offset = query.key_offset;
+        return plain_row([this, at_zero, own, key_offset](float dot, Key key) {
+            const int distance = clamp(*places.at(key_offset + key.index) - own, -reach, reach);
+            return fmaf(dot, scale, convert<float>(at_zero[distance * table.stride[0]]));
+        });
+    }
+};
+
 }  // namespace cuspear::attention

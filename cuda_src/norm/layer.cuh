@@ -1,7 +1,8 @@
-// y = (x - mean) / sqrt(variance + eps) * weight + bias, over the last axis.
+// y = Activation((x - mean) / sqrt(variance + eps) * weight + bias), over the last axis.
 //
-// Options: those of row.cuh; the types Weight and Bias.
+// Options: those of row.cuh; the types Weight and Bias; Activation.
 #pragma once
+#include "common/activation.cuh"
 #include "norm/row.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/logarithm.cuh"
@@ -46,6 +47,7 @@ INLINE void standardize(const Place<C>& place, const Source& row, float pivot, c
             const auto biases = Pack<typename C::Bias, kWidth>::load(affine.bias.data + column);
             UNROLLED_FOR (int i = 0; i < kWidth; i++) results[i] += biases[i];
         }
+        UNROLLED_FOR (float& result : results) result = C::Activation::value(result);
         store_run<kWidth>(y + column, results);
     });
 }

@@ -8,15 +8,18 @@ namespace cuspear::rope {
 
 struct Rotary {
     int pairs;
-    float step_high, step_low;  // Their sum is log2(theta^(-2/D)), to 48 bits.
+    float step_high, step_low;  // Their sum is log2(theta^(-2 axes/D)), to 48 bits.
 
     // The block must synchronise before it calls `turn`.
     INLINE void prepare(i64 position) const {
-        constexpr double kTurnsPerRadian = 0.15915494309189535;
+        for (int i = threadIdx.x; i < pairs; i += blockDim.x) set_angle(i, position, i);
+    }
+
+    // The same in two dimensions: half of the pairs follow y, and the others follow x at the same rates.
+    INLINE void prepare_axes(int y, int x) const {
         for (int i = threadIdx.x; i < pairs; i += blockDim.x) {
-            // Whole turns are dropped in double: as a float, the angle at position 131072 is off by 0.008.
-            const double turns = position * kTurnsPerRadian * exp2(i * (double(step_high) + step_low));
-            sincospif(float(2 * (turns - rint(turns))), cosines() + pairs + i, cosines() + i);
+            const bool follows_y = i < pairs / 2;
+            set_angle(i, follows_y ? y : x, follows_y ? i : i - pairs / 2);
         }
     }
 
@@ -36,6 +39,13 @@ struct Rotary {
     }
 
   private:
+    INLINE void set_angle(int pair, i64 position, int steps) const {
+        constexpr double kTurnsPerRadian = 0.15915494309189535;
+        // Whole turns are dropped in double: as a float, the angle at position 131072 is off by 0.008.
+        const double turns = position * kTurnsPerRadian * exp2(steps * (double(step_high) + step_low));
+        sincospif(float(2 * (turns - rint(turns))), cosines() + pairs + pair, cosines() + pair);
+    }
+
     // This token's; its sines follow.
     INLINE float* cosines() const {
         extern __shared__ __align__(16) float angles[];

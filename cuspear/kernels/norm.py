@@ -42,14 +42,21 @@ def plan_rms_norm(
 
 
 def plan_layer_norm(
-    plan: Plan, y: Tensor, *, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    plan: Plan,
+    y: Tensor,
+    *,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    activation: str | None,
 ) -> None:
     """y must be row-major."""
     if y.size == 0:
         return
     layout = RowLayout.of(x.shape[-1], x.dtype)
     y, x = layout.arrange(plan, y, x)
-    options, affine = prepare_affine(plan, layout, x.dtype, weight, bias, eps)
+    options, affine = prepare_affine(plan, layout, x.dtype, weight, bias, eps, activation)
     geometry, rows = layout.cover(x)
     plan.launch(
         Kernel("norm/layer.cuh", "norm::layer", **options), **geometry, x=x, y=y, affine=affine, rows=rows
@@ -57,9 +64,21 @@ def plan_layer_norm(
 
 
 def prepare_affine(
-    plan: Plan, layout: RowLayout, dtype: DType, weight: Tensor | None, bias: Tensor | None, eps: float
+    plan: Plan,
+    layout: RowLayout,
+    dtype: DType,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    activation: str | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The options of a kernel that ends in a layer norm, and its struct Affine."""
     weight, bias = (layout.readable(plan, x) if x else Tensor.absent(1, dtype) for x in (weight, bias))
-    options = {"T": dtype, "Weight": weight.dtype, "Bias": bias.dtype, **layout.options()}
+    options = {
+        "T": dtype,
+        "Weight": weight.dtype,
+        "Bias": bias.dtype,
+        "Activation": ACTIVATION_TYPES[activation],
+        **layout.options(),
+    }
     return options, {"weight": weight, "bias": bias, "eps": float(eps)}

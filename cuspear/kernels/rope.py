@@ -61,8 +61,8 @@ def token_fields(plan: Plan, data: Tensor, cu_seqlens: Tensor | None) -> dict[st
     return {"cu_seqlens": offsets, "sequences": sequences, "batch": batch, "per_row": per_row}
 
 
-def rotary_fields(theta: float, dim: int) -> dict[str, Any]:
+def rotary_fields(theta: float, dim: int, axes: int = 1) -> dict[str, Any]:
     """The struct Rotary of cuda_src/rope/rotary.cuh."""
-    step = -2 * math.log2(theta) / dim
+    step = -2 * axes * math.log2(theta) / dim
     high = float(np.float32(step))
     return {"pairs": dim // 2, "step_high": high, "step_low": step - high}

@@ -25,7 +25,12 @@ def layer_norm(x: Array, weight: Array = None, bias: Array = None, *, eps: float
 
     x is [..., D], and weight and bias [D]. The variance divides by D.
     """
-    return LAYER_NORM({"x": x, "weight": weight, "bias": bias}, eps=eps)
+    return LAYER_NORM({"x": x, "weight": weight, "bias": bias}, eps=eps, activation=None)
+
+
+def layer_norm_gelu(x: Array, weight: Array, bias: Array, *, eps: float) -> Array:
+    """The GELU of `layer_norm`, in the same pass."""
+    return LAYER_NORM({"x": x, "weight": weight, "bias": bias}, eps=eps, activation="gelu")
 
 
 def check_eps(eps: float) -> float:
@@ -53,5 +58,9 @@ def _check_rms_norm(x: Array, weight: Array, gate: Array, eps: float, gate_activ
     return result
 
 
+def _check_layer_norm(x: Array, weight: Array, bias: Array, eps: float, activation: str | None) -> Result:
+    return _check_norm(x, eps, weight=weight, bias=bias)
+
+
 RMS_NORM = Op("rms_norm", _check_rms_norm, reference.rms_norm, plan_rms_norm)
-LAYER_NORM = Op("layer_norm", _check_norm, reference.layer_norm, plan_layer_norm)
+LAYER_NORM = Op("layer_norm", _check_layer_norm, reference.layer_norm, plan_layer_norm)

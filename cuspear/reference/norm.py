@@ -20,9 +20,11 @@ def rms_norm(
     return y
 
 
-def layer_norm(x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5) -> Array:
-    """(x - mean) / sqrt(variance + eps) * weight + bias, before it is rounded."""
+def layer_norm(
+    x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5, activation: str | None = None
+) -> Array:
+    """activation((x - mean) / sqrt(variance + eps) * weight + bias), before it is rounded."""
     x = np.asarray(x, compute_type(x.dtype), order="C")
     x = x - x[..., :1]  # An offset shared by the whole row then costs no precision.
     y = rms_norm(x - x.sum(axis=-1, keepdims=True) / x.shape[-1], weight, eps=eps)
-    return y if bias is None else y + np.asarray(bias, y.dtype)
+    return activate(activation, y if bias is None else y + np.asarray(bias, y.dtype))

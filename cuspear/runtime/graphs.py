@@ -63,3 +63,12 @@ def upload_indices(array: Array, device: str, name: str) -> Array:
     if libraries.cupy().cuda.get_current_stream(gpu_index(device)).is_capturing():
         raise ValueError(f"{name} is on the host during a graph capture: use cs.capture, or a device array")
     return memory.upload(array, device)
+
+
+def download_indices(array: Array, name: str) -> Array:
+    """A small array whose values decide what is launched, on the host. A graph cannot wait for those."""
+    if not memory.is_on_gpu(array):
+        return array
+    if libraries.cupy().cuda.get_current_stream(array.device.id).is_capturing():
+        raise ValueError(f"{name} must stay on the host in a graph: give it to capture by keyword")
+    return array.get()

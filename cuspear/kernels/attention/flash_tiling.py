@@ -69,9 +69,11 @@ class Workload:
     keys: int  # The most that one query sees.
     is_triangular: bool  # Later queries see more keys.
 
-    def row_bytes(self) -> int:
+    def row_bytes(self, tile: Tile) -> int:
         """Of a row of q, k or v in shared memory."""
-        return round_up(self.dim * self.dtype.itemsize, 128)
+        return round_up(
+            self.dim * self.dtype.itemsize, 64 if tile.kernel == PORTABLE and self.dim == 32 else 128
+        )
 
     def tiles(self, tile: Tile) -> int:
         """Of rows, in all."""
@@ -84,7 +86,7 @@ def padded_dim(dim: int) -> int:
 
 
 def shared_bytes(tile: Tile, work: Workload, query_stages: int = 1) -> int:
-    return (query_stages * tile.rows + 2 * tile.stages * tile.keys) * work.row_bytes()
+    return (query_stages * tile.rows + 2 * tile.stages * tile.keys) * work.row_bytes(tile)
 
 
 def choose_tile(work: Workload, target: Target) -> Tile:

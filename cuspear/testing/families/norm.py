@@ -4,7 +4,7 @@ import itertools
 import math
 
 from cuspear.dtypes import BF16, F16, F32, Array, DType, Shape
-from cuspear.ops.norm import layer_norm, rms_norm
+from cuspear.ops.norm import layer_norm, layer_norm_gelu, rms_norm
 from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
 
 
@@ -42,7 +42,9 @@ def _case(
     return Case(", ".join([title, *itertools.compress(traits, traits.values())]), inputs, run, launches=1)
 
 
-def _layer_case(dtype: DType, shape: Shape, side_dtype: DType | None, *, mean: float = 1.0) -> Case:
+def _layer_case(
+    dtype: DType, shape: Shape, side_dtype: DType | None, *, mean: float = 1.0, gelu: bool = False
+) -> Case:
     """Without `side_dtype` there is no weight and no bias."""
 
     def inputs(draw: Draw) -> Inputs:
@@ -52,9 +54,10 @@ def _layer_case(dtype: DType, shape: Shape, side_dtype: DType | None, *, mean: f
             drawn["bias"] = draw.normal(shape[-1:], side_dtype)
         return drawn
 
+    norm = layer_norm_gelu if gelu else layer_norm
     affine = "no weight" if side_dtype is None else f"{side_dtype} weight"
-    title = f"layer_norm {dtype} {'x'.join(map(str, shape))}, {affine}, mean {mean:g}"
-    return Case(title, inputs, lambda **arrays: {"y": layer_norm(**arrays)}, launches=1)
+    title = f"{norm.__name__} {dtype} {'x'.join(map(str, shape))}, {affine}, mean {mean:g}"
+    return Case(title, inputs, lambda **arrays: {"y": norm(**arrays, eps=1e-5)}, launches=1)
 
 
 def _benchmark(case: Case, shape: Shape, passes: int = 2) -> Benchmark:
@@ -90,6 +93,7 @@ FAMILY = Family(
         _case(F32, (200, 1)),
         _layer_case(BF16, (3, 37, 768), BF16),
         _layer_case(BF16, (2, 40008), None),
+        _layer_case(F16, (9, 1536), F16, gelu=True),
         _layer_case(F16, (11, 200), F32),
         _layer_case(F32, (5, 4096), F32, mean=30000.0),
         _layer_case(F32, (70, 37), F32),
