@@ -61,6 +61,7 @@ class Row:
     updates_state: bool = False
     steps: int = 1  # In one call. Times are shown for each.
     least_of_copy: float | None = None  # A target for the speed, as a share of a copy of as many bytes.
+    is_model: bool = False  # Its weights are on the GPU, so its kernels cannot be found by a dry run.
 
     @property
     def name(self) -> str:
@@ -153,7 +154,7 @@ def _compile(rows: Sequence[Row], device: str) -> None:
     """Fill the kernel cache in parallel. A kernel that does not compile fails again when its row runs."""
     with thread_pool() as pool:
         jobs = []
-        for row in rows:
+        for row in (row for row in rows if not row.is_model):
             with row.using_backend():
                 jobs.append(
                     pool.submit(compile_kernels, [row.benchmark], [current_target(cs.device_info(device))])

@@ -7,6 +7,7 @@ import click
 from cuspear.cli.bench import bench
 from cuspear.cli.bench_attention import attention_command, sam_command
 from cuspear.cli.bench_gemm import gemm_command
+from cuspear.cli.bench_vision import vision_command
 from cuspear.cli.cache import cache
 from cuspear.cli.compile import compile_command
 from cuspear.cli.info import info
@@ -17,6 +18,7 @@ from cuspear.version import __version__
 bench.own_commands["gemm"] = gemm_command
 bench.own_commands["attention"] = attention_command
 bench.own_commands["sam"] = sam_command
+bench.own_commands["vision"] = vision_command
 
 
 class _Main(click.Group):

@@ -23,7 +23,8 @@ class BenchCommand(click.Command):
     def make_context(
         self, info_name: str | None, args: list[str], parent: click.Context | None = None, **extra: Any
     ) -> click.Context:
-        if args and args[0] in self.own_commands and not any(arg in FAMILIES for arg in args[1:]):
+        several = len(args) > 1 and args[0] in FAMILIES and any(arg in FAMILIES for arg in args[1:])
+        if args and args[0] in self.own_commands and not several:
             return self.own_commands[args[0]].make_context(
                 f"{info_name} {args[0]}", args[1:], parent, **extra
             )

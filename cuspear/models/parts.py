@@ -1,0 +1,41 @@
+"""What the tower and the text encoder share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cuspear.dtypes import I32, Array
+from cuspear.nn.linear import Linear
+from cuspear.nn.parameters import Packed
+from cuspear.runtime import graphs, memory
+from cuspear.runtime.devices import CPU
+
+
+def stacked_linears(
+    names: Sequence[str], in_features: int, out_features: int, **options: Any
+) -> tuple[Packed, Packed | None]:
+    """The weights and the biases of several `Linear`s of one input, which then run as one product."""
+    joint = Linear(in_features, len(names) * out_features, **options)
+
+    def packed(array: Array, kind: str) -> Packed:
+        rows = (slice(start, start + out_features) for start in range(0, len(array), out_features))
+        return Packed(array, {f"{name}.{kind}": part for name, part in zip(names, rows, strict=True)})
+
+    return packed(joint.weight, "weight"), None if joint.bias is None else packed(joint.bias, "bias")
+
+
+def integers(name: str, value: Any) -> Array:
+    """An array of any device, or nested lists, as an array."""
+    if not isinstance(value, list | tuple):
+        return memory.adopt(value, name)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"the rows of {name} must have one length") from error
+    return array if array.size else array.astype(I32)
+
+
+def placed_indices(indices: Array, device: str, name: str) -> Array:
+    """Host indices on `device`, so that they are uploaded once and not by each layer."""
+    return indices if device == CPU else graphs.upload_indices(indices.astype(I32), device, name)
