@@ -6,11 +6,13 @@
 // the loads of b, and side by side (kClusterN = 2) those of a.
 //
 // Options: those of stage.cuh and epilogue.cuh; kConsumers, kTakeTurns, kClusterM, kClusterN, kSharedBytes;
-// kStoresByTma, if `out` is aligned well enough for that.
+// kStoresByTma, if `out` is aligned well enough for that; kStagesAddend, if then the addend is that of
+// staged_addend.cuh and not the epilogue's.
 #pragma once
 #include "common/strip_store.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/hopper_mainloop.cuh"
+#include "gemm/staged_addend.cuh"
 #include "ptx/grid.cuh"
 
 namespace cuspear::gemm {
@@ -19,6 +21,7 @@ template <class C>
 struct HopperArgs {
     TensorMap a, b;  // [outer, inner, as stored]. If gated, b's inner axis is its two halves.
     Either<C::kStoresByTma, TensorMap, int> out;
+    Either<C::kStagesAddend, TensorMap, int> addend;
     Epilogue<C> epilogue;
     Schedule schedule;
     struct {
@@ -32,6 +35,7 @@ struct Hopper {
     using Stage = gemm::Stage<C>;
     using Strip = gemm::Strip<C, C::kTileN>;
     using Store = StripStore<typename C::Out, Strip::kColumns>;
+    using Addend = StagedAddend<C, Strip::kColumns>;
 
     static constexpr int kCluster = C::kClusterM * C::kClusterN,
                          kThreads = (1 + C::kConsumers) * ptx::kWarpgroupSize;
@@ -45,6 +49,7 @@ struct Hopper {
     static_assert(kStages >= 3 && kStrips * 64 * kSharers == C::kTileM && kCluster <= 2);
     static_assert(!C::kTakeTurns || C::kConsumers == 2);
     static_assert(!C::kGated || !C::kTransposedB);
+    static_assert(!C::kStagesAddend || (C::kStoresByTma && Addend::kStages < kStages));
 
     using Ring = cuspear::Ring<kStages, kCluster>;
     struct Shared {
@@ -106,6 +111,10 @@ struct Hopper {
                 ptx::Barrier& landed = shared.ring.acquire(at, args.stage_bytes);
                 load_stage(shared.stages[at.stage], job, step * Stage::kK, landed);
             }
+            if constexpr (C::kStagesAddend) {
+                Addend::load(shared.stages, shared.ring, at, args.addend,
+                             {job.outer, job.inner, first_row(job), first_column(job)});
+            }
         }
     }
 
@@ -113,7 +122,8 @@ struct Hopper {
         const int column = first_column(job);
         if constexpr (C::kStoresByTma) {
             UNROLLED_FOR (int begin = 0; begin < Strip::kColumns; begin += Store::kPanelColumns) {
-                strip.finish(args.epilogue, job, row, column, begin, begin + Store::kPanelColumns);
+                if constexpr (!C::kStagesAddend)
+                    strip.finish(args.epilogue, job, row, column, begin, begin + Store::kPanelColumns);
                 const ptx::Corner corner = {job.outer + job.split, job.inner, row, column + begin};
                 shared.stores[warp].store_panel(turn, args.out, corner, strip.d + begin / 2);
             }
@@ -130,7 +140,7 @@ struct Hopper {
         for (int index = first_job(), count = 0; index < args.schedule.jobs; index += job_stride(), count++) {
             const Job job = args.schedule.job(index);
             if (C::kTakeTurns && count % 2 != me) {
-                at.skip(job.steps);
+                at.skip(job.steps + (C::kStagesAddend ? Addend::kStages : 0));
                 continue;
             }
             Strip strips[kStrips];
@@ -141,14 +151,22 @@ struct Hopper {
             if (C::kTakeTurns && count > 0) ptx::named_sync(kTurnBarrier + me, 2 * ptx::kWarpgroupSize);
             multiply_stages(strips, C::kHasBias, shared.stages, shared.ring, at, my_first_row, job.steps,
                             [&] {
+                                // Before the turn passes, or the other consumer could get a lap ahead of
+                                // these stages.
+                                if constexpr (C::kStagesAddend) Addend::wait(shared.ring, at);
                                 if (C::kTakeTurns && index + job_stride() < args.schedule.jobs) {
                                     ptx::named_arrive(kTurnBarrier + 1 - me, 2 * ptx::kWarpgroupSize);
                                 }
                             });
-            UNROLLED_FOR (int i = 0; i < kStrips; i++) {
-                store(strips[i], job, first_row(job) + my_first_row + 64 * i + warp % 4 * 16, warp,
-                      store_turn);
+            const int row = my_first_row + warp % 4 * 16;
+            if constexpr (C::kStagesAddend) {
+                UNROLLED_FOR (int i = 0; i < kStrips; i++)
+                    strips[i].finish(args.epilogue, job, first_row(job) + row + 64 * i, first_column(job), 0,
+                                     Strip::kColumns);
+                Addend::add(strips, args.epilogue.beta, shared.stages, shared.ring, at, row);
             }
+            UNROLLED_FOR (int i = 0; i < kStrips; i++)
+                store(strips[i], job, first_row(job) + row + 64 * i, warp, store_turn);
         }
         Store::drain();
     }
@@ -163,6 +181,7 @@ INLINE void run_hopper(const HopperArgs<C>& args) {
         ptx::prefetch(args.a);
         ptx::prefetch(args.b);
         if constexpr (C::kStoresByTma) ptx::prefetch(args.out);
+        if constexpr (C::kStagesAddend) ptx::prefetch(args.addend);
     }
     if (warp == 1) block.shared.ring.init(4 * Block::kSharers);
     ptx::cluster_sync<Block::kCluster>();

@@ -1,14 +1,15 @@
 """The launches of the GEMM kernels, for a Product with two batch axes whose operands suit them."""
 
+from dataclasses import replace
 from typing import Any
 
 from cuspear.kernels.gemm.product import Product, as_stored, is_transposed, without_repeats
-from cuspear.kernels.gemm.tiling import FP32_STEP, STEP_BYTES, Tile, schedule_fields
-from cuspear.kernels.tiles import WARPGROUP, strip_store_map
+from cuspear.kernels.gemm.tiling import FP32_STEP, STEP_BYTES, Tile, schedule_fields, stages_addend
+from cuspear.kernels.tiles import WARPGROUP, panel_map, strip_store_map
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
-from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
-from cuspear.runtime.tensor_map import TensorMap, can_map
+from cuspear.runtime.tensor import Tensor
+from cuspear.runtime.tensor_map import TensorMap
 
 PORTABLE_SHARED_BYTES = 96 * 1024  # Two blocks fit on an SM of an A100 or H100.
 FINISH_THREADS = 128
@@ -27,8 +28,10 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
     b_box = ((step if is_transposed(b) else tile.n) // tile.cluster_m, step)
     if product.gated:
         b, b_box = b.reshape(1, 2, out.shape[-1], product.k), (tile.n // 2, step)
-    # TMA clips a row only at a multiple of 16 bytes.
-    stores_by_tma = can_map(out) and out.shape[-1] * out.dtype.itemsize % VECTOR_BYTES == 0
+    columns = tile.n // 2 if product.gated else tile.n
+    staged_addend = product.addend if stages_addend(tile, product) else None
+    if staged_addend:
+        product = replace(product, addend=None)
 
     consumers = 2 if tile.take_turns or tile.m > 64 else 1
     schedule = schedule_fields(tile, product)
@@ -42,14 +45,16 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
             kClusterM=tile.cluster_m,
             kClusterN=tile.cluster_n,
             kSharedBytes=plan.target.shared_bytes,
-            kStoresByTma=stores_by_tma,
+            kStoresByTma=product.stores_by_tma,
+            kStagesAddend=staged_addend is not None,
         ),
         grid=tile.cluster * min(schedule["jobs"], max(plan.target.sm_count // tile.cluster, 1)),
         block=(1 + consumers) * WARPGROUP,
         shared_bytes=plan.target.shared_bytes,
         a=TensorMap(as_stored(a), (1, 1, *a_box), round_to_tf32=product.tf32),
         b=TensorMap(as_stored(b), (1, 1, *b_box), round_to_tf32=product.tf32),
-        out=strip_store_map(out, tile.n // 2 if product.gated else tile.n) if stores_by_tma else 0,
+        out=strip_store_map(out, columns) if product.stores_by_tma else 0,
+        addend=panel_map(staged_addend, tile.m, columns) if staged_addend else 0,
         epilogue=product.epilogue_fields(),
         schedule=schedule,
         follows=follows,

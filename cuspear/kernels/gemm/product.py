@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from cuspear.dtypes import F32, I8, I32, DType
-from cuspear.runtime.tensor import Tensor
+from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
+from cuspear.runtime.tensor_map import can_map
 
 ACTIVATION_TYPES = {
     None: "Identity",
@@ -50,6 +52,11 @@ class Product:
     @property
     def k(self) -> int:
         return self.a.shape[-1]
+
+    @cached_property
+    def stores_by_tma(self) -> bool:
+        """Whether Hopper can. TMA clips a row only at a multiple of 16 bytes."""
+        return can_map(self.out) and self.out.shape[-1] * self.out.dtype.itemsize % VECTOR_BYTES == 0
 
     def matrices(self) -> dict[str, Tensor]:
         named = {"out": self.out, "a": self.a, "b": self.b, "addend": self.addend}

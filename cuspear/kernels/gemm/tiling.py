@@ -7,6 +7,7 @@ from cuspear.kernels.divisor import divisor
 from cuspear.kernels.gemm.product import Product, is_transposed
 from cuspear.runtime.plan import ceil_div
 from cuspear.runtime.target import HOPPER, Target
+from cuspear.runtime.tensor_map import can_map
 
 STEP_BYTES = 128  # Of K, in one stage of a tensor-core kernel.
 FP32_STEP = 16
@@ -85,6 +86,14 @@ def choose_tile(product: Product, target: Target) -> Tile:
     return min(tiles, key=lambda tile: _clocks(tile, product, target))
 
 
+def stages_addend(tile: Tile, product: Product) -> bool:
+    """Whether Hopper can load the addend as in cuda_src/gemm/staged_addend.cuh, and has the rows to gain."""
+    addend, out = product.addend, product.out
+    if addend is None or addend.dtype != out.dtype or out.dtype.itemsize != 2:
+        return False
+    return out.shape[-2] >= tile.m and product.stores_by_tma and can_map(addend)
+
+
 def step_count(product: Product) -> int:
     return ceil_div(
         product.k, STEP_BYTES // product.a.dtype.itemsize if product.uses_tensor_cores else FP32_STEP
@@ -131,7 +140,10 @@ def _clocks(tile: Tile, product: Product, target: Target) -> float:
     main_loop = ceil_div(step_count(product), tile.splits) * _step_clocks(tile, product, target)
 
     item_bytes = 4 if tile.splits > 1 else product.out.dtype.itemsize
-    extras = 0 if tile.splits > 1 else (product.activation is not None) + (product.addend is not None)
+    extras = 0.0
+    if tile.splits == 1:
+        is_staged = kernel_name(product, target) == HOPPER and stages_addend(tile, product)
+        extras = (product.activation is not None) + (1 / 8 if is_staged else product.addend is not None)
     epilogue = 300 + tile.m * tile.n * (item_bytes / 64 + extras / 4)
     if tile.take_turns:  # One warpgroup takes longer over it, but only the last is in the open.
         busy = waves * max(main_loop, epilogue) + 2.5 * epilogue

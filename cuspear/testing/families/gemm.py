@@ -101,6 +101,9 @@ def _cases() -> Iterator[Case]:
     ragged = (650, 520, 328)
     for tile in dict.fromkeys((*HOPPER_TILES, *PORTABLE_TILES)):
         yield with_tile(product_case(ragged), tile)
+    # Residuals come through the ring: in two stages or one, in narrow panels, and between turns.
+    for tile in (HOPPER_TILES[2], HOPPER_TILES[4], HOPPER_TILES[6], HOPPER_TILES[-1]):
+        yield with_tile(_linear_case(ragged, residual=True), tile)
     yield with_tile(product_case((648, 520, 1000), BF16, "tn"), Tile(128, 256, cluster_n=2, splits=3))
     for tile in FP32_TILES:
         yield with_tile(product_case((300, 264, 70), F32), tile)
@@ -118,6 +121,7 @@ def _cases() -> Iterator[Case]:
     yield product_case((5, 8, 0), scaled=True)
     yield _linear_case(ragged, BF16, "gelu", residual=True)
     yield _linear_case(ragged, BF16, "silu", gated=True)
+    yield _linear_case(ragged, F16, "silu", gated=True, residual=True)
     yield _linear_case((3, 72, 4096), BF16, "silu", gated=True, residual=True)
     yield _linear_case((70, 67, 45), F32, "gelu", gated=True, residual=True)
     for activation in ("gelu_tanh", "quick_gelu", "sigmoid"):
