@@ -46,6 +46,15 @@ class Config:
             raise ValueError(f"{self.where}{key} must be a positive number, got {value!r}")
         return checks.scalar(self.where + key, value)
 
+    def per_channel(self, key: str, default: Sequence[float]) -> tuple[float, ...]:
+        """A number for each of red, green and blue, or one for all."""
+        values = self.get(key, default)
+        if not isinstance(values, list | tuple):
+            values = [values] * 3
+        if len(values) != 3 or not all(isinstance(value, int | float) for value in values):
+            raise ValueError(f"{self.where}{key} must be a number or three, got {self.get(key)!r}")
+        return tuple(values)
+
     def choice(self, key: str, *supported: Any) -> Any:
         """One of the values that are supported. The first is the default."""
         value = self.values[key] if key in self else supported[0]

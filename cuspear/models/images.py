@@ -17,7 +17,7 @@ Image: TypeAlias = Any  # A Pillow image in mode RGB.
 _MAX_CHANNELS = 4
 
 
-def load_images(images: ImageLike | Sequence[ImageLike]) -> list[Image]:
+def load_images(images: Any) -> list[Image]:
     """`load_image` of one image, of each in a list, or of each along the first of an array's four axes."""
     several = isinstance(images, list | tuple) or (memory.is_array(images) and images.ndim == 4)
     if several and len(images) == 0:

@@ -27,13 +27,13 @@ def plan_sam(
     scale: float,
     method: str,
 ) -> None:
-    rel_pos_h = _fitted(plan, rel_pos_h, 2 * grid[0] - 1, q.dtype)
-    rel_pos_w = _fitted(plan, rel_pos_w, 2 * grid[1] - 1, q.dtype)
+    rel_pos_h = fitted_table(plan, rel_pos_h, 2 * grid[0] - 1, q.dtype)
+    rel_pos_w = fitted_table(plan, rel_pos_w, 2 * grid[1] - 1, q.dtype)
     attend = plan_sam_flash if method == "flash" else _plan_dense
     attend(plan, out, q=q, k=k, v=v, rel_pos_h=rel_pos_h, rel_pos_w=rel_pos_w, grid=grid, scale=scale)
 
 
-def _fitted(plan: Plan, table: Tensor, rows: int, dtype: DType) -> Tensor:
+def fitted_table(plan: Plan, table: Tensor, rows: int, dtype: DType) -> Tensor:
     source_rows, dim = table.shape
     if source_rows == rows and table.dtype == dtype:
         return table
