@@ -56,11 +56,11 @@ def shard(folder):
 
 
 def test_only_the_needed_files_of_a_hub_model_are_fetched(folder, monkeypatch):
-    fetched = set()
+    fetched = []
 
     def download(repository, name):
         assert repository == "owner/model"
-        fetched.add(name)
+        fetched.append(name)
         if not (folder / name).exists():
             raise EntryNotFoundError(name)
         return str(folder / name)
@@ -68,7 +68,9 @@ def test_only_the_needed_files_of_a_hub_model_are_fetched(folder, monkeypatch):
     files = shard(folder)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert_is_the_stored_model(load("owner/model"))
-    assert fetched == {"config.json", "model.safetensors", INDEX, *files.values()}
+    assert sorted(fetched) == sorted(
+        {"config.json", "model.safetensors", INDEX, *files.values()}
+    )  # Once each.
 
 
 def test_an_unreachable_hub_is_not_taken_for_a_missing_side_file(folder, monkeypatch):
