@@ -23,8 +23,8 @@ TOLERANCES = {
     SAM: {F32: 5e-6, F16: 1.5 * 8e-4, BF16: 1.5 * 8e-3},
     DEEP: {F32: 5e-6, F16: 1.5 * 1.1e-3, BF16: 1.5 * 8e-3},
 }
-# For the first published layers. transformers is off by 2e-2 in bfloat16, and float16 has three more bits.
-FIRST_LAYERS = {F32: 2e-5, F16: 1.5 * 2e-2 / 8, BF16: 1.5 * 2e-2}
+# For the first published layers. There transformers is off by 1.95e-3 in float16 and 2e-2 in bfloat16.
+FIRST_LAYERS = {F32: 2e-5, F16: 1.5 * 1.95e-3, BF16: 1.5 * 2e-2}
 
 place = gemm_helpers.place
 each_type = pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
