@@ -144,6 +144,8 @@ def _clocks(tile: Tile, product: Product, target: Target) -> float:
     if tile.splits == 1:
         is_staged = kernel_name(product, target) == HOPPER and stages_addend(tile, product)
         extras = (product.activation is not None) + (1 / 8 if is_staged else product.addend is not None)
+        if tile.take_turns and product.activation and not product.gated:
+            extras *= 1 + (tile.n - 128) / 320  # Measured with GELU: 160 and 192 columns cost more for each.
     epilogue = 300 + tile.m * tile.n * (item_bytes / 64 + extras / 4)
     if tile.take_turns:  # One warpgroup takes longer over it, but only the last is in the open.
         busy = waves * max(main_loop, epilogue) + 2.5 * epilogue
