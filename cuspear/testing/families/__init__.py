@@ -9,6 +9,7 @@ from cuspear.testing.families import (
     conv_backward,
     embedding,
     gemm,
+    grid,
     kda,
     loss,
     norm,
@@ -17,6 +18,8 @@ from cuspear.testing.families import (
     rope,
     sam,
     swr,
+    text,
+    tower,
 )
 
 _IN_ORDER = (
@@ -32,8 +35,11 @@ _IN_ORDER = (
     conv_backward,
     norm,
     norm_backward,
+    kda,
+    grid,
+    tower,
+    text,
     embedding,
     loss,
-    kda,
 )
 FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _IN_ORDER}
