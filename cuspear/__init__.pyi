@@ -3,7 +3,7 @@
 from ml_dtypes import bfloat16 as bfloat16
 from numpy import float16 as float16, float32 as float32
 
-from cuspear import nn as nn, profiler as profiler, testing as testing
+from cuspear import models as models, nn as nn, profiler as profiler, testing as testing
 from cuspear.arrays import asarray as asarray, asnumpy as asnumpy, randn as randn, zeros as zeros
 from cuspear.files import load as load, save as save
 from cuspear.graph import capture as capture
@@ -20,7 +20,7 @@ from cuspear.ops.gemm import (
 )
 from cuspear.ops.kda import kda as kda
 from cuspear.ops.linear import linear as linear, linear_vjp as linear_vjp
-from cuspear.ops.norm import rms_norm as rms_norm
+from cuspear.ops.norm import layer_norm as layer_norm, rms_norm as rms_norm
 from cuspear.ops.rope import rope as rope
 from cuspear.ops.sam import sam_attention as sam_attention
 from cuspear.ops.swr import swr as swr, swr_state as swr_state, swr_vjp as swr_vjp
