@@ -12,6 +12,7 @@ from cuspear.ops.attention import (
     naive_attention as naive_attention,
     tiled_attention as tiled_attention,
 )
+from cuspear.ops.attention_vjp import flash_attention_vjp as flash_attention_vjp
 from cuspear.ops.conv import causal_conv1d as causal_conv1d, causal_conv1d_planes as causal_conv1d_planes
 from cuspear.ops.gemm import (
     gemm as gemm,
@@ -19,6 +20,7 @@ from cuspear.ops.gemm import (
     tensor_core_gemm_int8 as tensor_core_gemm_int8,
 )
 from cuspear.ops.kda import kda as kda
+from cuspear.ops.kda_backward import kda_vjp as kda_vjp
 from cuspear.ops.linear import linear as linear, linear_vjp as linear_vjp
 from cuspear.ops.norm import layer_norm as layer_norm, rms_norm as rms_norm
 from cuspear.ops.rope import rope as rope
