@@ -1,0 +1,182 @@
+"""A causal language model made of any mix of sequence mixers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cuspear.arrays import Seed, float_type, random_generator
+from cuspear.dtypes import BF16, Array
+from cuspear.models.config import Config
+from cuspear.models.decoder import Decoder
+from cuspear.models.mixers import Mixer, classes_by_name
+from cuspear.models.model import Model
+from cuspear.nn import Linear
+from cuspear.nn.parameters import Tensors, prefixed
+from cuspear.ops import checks
+from cuspear.ops.linear import linear, linear_vjp
+from cuspear.ops.loss import cross_entropy, cross_entropy_vjp
+from cuspear.ops.norm import check_eps
+from cuspear.runtime import memory
+from cuspear.runtime.devices import resolve_device
+from cuspear.runtime.plan import round_up
+from cuspear.state import State
+
+MODEL_TYPE = "cuspear"
+FORMAT_VERSION = 1  # Of what `save_pretrained` writes. Every earlier version must go on loading.
+
+
+class LanguageModel(Model):
+    """An embedding, a pre-norm stack of mixers and gated MLPs, and an output layer, with Llama's tensor names.
+
+    Each of `layers` is "phalanx", "kda", "gated_deltanet", "attention", `(name, options)`, or
+    `(a Layer class, options)`, which is built as `cls(dim, dtype=..., device=..., rng=..., **options)`.
+
+    `heads` is for attention, KDA and Gated DeltaNet given by name, and their `head_dim` is then dim / heads.
+    Without it, `head_dim` is the largest power of two up to 128 that divides dim. `mlp_dim` defaults to 8/3
+    of dim, rounded up to a multiple of 64. With `tie_embeddings` the embedding is the output layer too.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        dim: int,
+        layers: Sequence[Any],
+        *,
+        heads: int | None = None,
+        mlp_dim: int | None = None,
+        tie_embeddings: bool = False,
+        eps: float = 1e-5,
+        dtype: Any = BF16,
+        device: str | None = None,
+        rng: Seed = None,
+    ) -> None:
+        with checks.blaming("LanguageModel"):
+            self.vocab_size = vocab_size = checks.count("vocab_size", vocab_size)
+            self.dim = dim = checks.count("dim", dim)
+            self.mlp_dim = round_up(8 * dim // 3, 64) if mlp_dim is None else checks.count("mlp_dim", mlp_dim)
+            checks.choice("tie_embeddings", tie_embeddings, (True, False))
+            self.tie_embeddings, self.eps = bool(tie_embeddings), check_eps(eps)
+            self._mixers = _parsed(layers, dim, None if heads is None else checks.count("heads", heads))
+            placement: dict[str, Any] = {"dtype": float_type(dtype), "rng": random_generator(rng)}
+            placement["device"] = resolve_device(device)
+            self.model = Decoder(vocab_size, dim, self._mixers, self.mlp_dim, self.eps, **placement)
+        self.lm_head = None if tie_embeddings else Linear(dim, vocab_size, bias=False, **placement)
+
+    @property
+    def output_weight(self) -> Array:
+        """[vocab_size, dim]: that of `lm_head`, or of the embedding if they are tied."""
+        return (self.lm_head or self.model.embed_tokens).weight
+
+    def __call__(
+        self, input_ids: Any, *, state: State | None = None, cu_seqlens: Any = None, last_only: bool = False
+    ) -> Array:
+        """The logits [B,T,vocab_size] of ids [B,T], which may be on the host, as lists too.
+
+        `state`, from `init_state`, is updated in place. `cu_seqlens` packs sequences in a batch of 1.
+        `last_only` computes only [sequences, 1, vocab_size], which is zeros for an empty packed sequence.
+        """
+        with checks.blaming("LanguageModel"):
+            ids, cu_seqlens, sequences = _checked_tokens(input_ids, cu_seqlens)
+            checks.choice("last_only", last_only, (True, False))
+            if last_only and cu_seqlens is None and ids.shape[1] == 0:
+                raise ValueError(f"last_only needs a token, got input_ids of shape {list(ids.shape)}")
+            if state is not None:
+                self._check_state(state, sequences)
+        hidden = self.model(ids, state=state, cu_seqlens=cu_seqlens, last_only=last_only)
+        return linear(hidden, self.output_weight)
+
+    def init_state(self, batch: int, max_length: int | None = None) -> State:
+        """The state of `batch` sequences that have not started. Full attention needs `max_length`."""
+        return State(layers=[block.self_attn.init_state(batch, max_length) for block in self.model.layers])
+
+    def loss(self, input_ids: Any, targets: Any, *, cu_seqlens: Any = None) -> Array:
+        """The mean cross-entropy, as a float32 array with no axes.
+
+        `targets` [B,T] are already shifted: each is the id that follows its input, or -100 to leave it out.
+        """
+        ids, targets, cu_seqlens = self._checked_batch("loss", input_ids, targets, cu_seqlens)
+        return cross_entropy(linear(self.model(ids, cu_seqlens=cu_seqlens), self.output_weight), targets)
+
+    def loss_and_grads(
+        self, input_ids: Any, targets: Any, *, cu_seqlens: Any = None
+    ) -> tuple[Array, Tensors]:
+        """`loss`, and its gradients keyed like `state_dict()`."""
+        ids, targets, cu_seqlens = self._checked_batch("loss_and_grads", input_ids, targets, cu_seqlens)
+        hidden, pull_decoder = self.model.vjp(ids, cu_seqlens=cu_seqlens)
+        loss, dhidden, dweight = self._output_gradients(hidden, targets)
+        grads = prefixed("model", pull_decoder(dhidden, dweight if self.tie_embeddings else None))
+        return loss, grads if self.tie_embeddings else grads | {"lm_head.weight": dweight}
+
+    def _output_gradients(self, hidden: Array, targets: Array) -> tuple[Array, Array, Array]:
+        """The logits and their gradient are the largest arrays of a step, and live no longer than this."""
+        logits, pull_output = linear_vjp(hidden, self.output_weight)
+        loss, pull_loss = cross_entropy_vjp(logits, targets)
+        d = pull_output(pull_loss(1.0).logits)
+        return loss, d.x, d.weight
+
+    @classmethod
+    def _arguments(cls, config: Config, mixers: Iterable[Any] = ()) -> dict[str, Any]:
+        classes = classes_by_name(mixers)
+        config.choice("model_type", MODEL_TYPE)
+        if (version := config.count("format_version")) > FORMAT_VERSION:
+            raise ValueError(
+                f"{config.where}format_version = {version} is newer than this release of cuspear reads, "
+                f"{FORMAT_VERSION}; upgrade cuspear"
+            )
+        layers = config.get("layers")
+        if not isinstance(layers, list):
+            raise ValueError(f"{config.where}layers must be a list, got {layers!r:.80}")
+        entries = (Config(entry, f"{config.where}layers[{index}].") for index, entry in enumerate(layers))
+        return {
+            **{name: config.count(name) for name in ("vocab_size", "dim", "mlp_dim")},
+            "layers": [Mixer.from_config(entry, classes) for entry in entries],
+            "tie_embeddings": config.choice("tie_embeddings", False, True),
+            "eps": config.get("eps"),
+        }
+
+    def _check_state(self, state: State, sequences: int) -> None:
+        layers = getattr(state, "layers", None) if isinstance(state, State) else None
+        if not isinstance(layers, list) or len(layers) != len(self.model.layers):
+            raise TypeError(f"state must come from this model's init_state, got {state!r:.120}")
+        if len(state) != sequences:
+            raise ValueError(f"state must have a row for each of the {sequences} sequences, got {len(state)}")
+
+    def _checked_batch(
+        self, method: str, input_ids: Any, targets: Any, cu_seqlens: Any
+    ) -> tuple[Array, Array, Array]:
+        with checks.blaming(f"LanguageModel.{method}"):
+            ids, cu_seqlens, _ = _checked_tokens(input_ids, cu_seqlens)
+            targets = _indices("targets", targets)
+            checks.indices("targets", targets, ids.shape)
+        return ids, targets, cu_seqlens
+
+
+def _parsed(layers: Sequence[Any], dim: int, heads: int | None) -> list[Mixer]:
+    if not isinstance(layers, list | tuple):
+        raise TypeError(f"layers must be a list, such as ['phalanx', 'attention'], got {layers!r:.80}")
+    if not layers:
+        raise ValueError("layers must name at least one mixer, got none")
+    mixers = []
+    for index, entry in enumerate(layers):
+        with checks.blaming(f"layers[{index}]"):
+            mixers.append(Mixer.parse(entry, dim, heads))
+    return mixers
+
+
+def _checked_tokens(input_ids: Any, cu_seqlens: Any) -> tuple[Array, Array, int]:
+    """Both as arrays, and the number of sequences."""
+    ids = _indices("input_ids", input_ids)
+    checks.indices("input_ids", ids, ["B", "T"])
+    cu_seqlens = None if cu_seqlens is None else _indices("cu_seqlens", cu_seqlens)
+    return ids, cu_seqlens, checks.sequence_count(cu_seqlens, *ids.shape)
+
+
+def _indices(name: str, value: Any) -> Array:
+    if not isinstance(value, list | tuple | range):
+        return memory.adopt(value, name)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"the rows of {name} must be equally long; cu_seqlens packs unequal ones") from None
+    return array if array.size else array.astype(np.int32)
