@@ -3,7 +3,7 @@
 from ml_dtypes import bfloat16 as bfloat16
 from numpy import float16 as float16, float32 as float32
 
-from cuspear import models as models, nn as nn, profiler as profiler, testing as testing
+from cuspear import models as models, nn as nn, optim as optim, profiler as profiler, testing as testing
 from cuspear.arrays import asarray as asarray, asnumpy as asnumpy, randn as randn, zeros as zeros
 from cuspear.files import load as load, save as save
 from cuspear.graph import capture as capture

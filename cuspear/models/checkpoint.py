@@ -20,6 +20,7 @@ Source: TypeAlias = str | os.PathLike[str]
 
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+COMMITTED = "checkpoint.committed"  # Holds the files of a save until they have moved up; see saving.py.
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FLOAT_CODES = ("BF16", "F16", "F32", "F64")
 
@@ -41,7 +42,7 @@ class Checkpoint:
         """The local path of a file that the checkpoint may lack."""
         if not self.folder:
             return _download(self.source, name)
-        return self.folder / name if (self.folder / name).is_file() else None
+        return next(filter(Path.is_file, (self.folder / COMMITTED / name, self.folder / name)), None)
 
     def file(self, name: str) -> Path:
         """The local path of a file that the checkpoint must have."""

@@ -1,22 +1,29 @@
 """A causal language model made of any mix of sequence mixers."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cuspear.arrays import Seed, float_type, random_generator
 from cuspear.dtypes import BF16, Array
+from cuspear.files import load
+from cuspear.models.checkpoint import Checkpoint, Source
 from cuspear.models.config import Config
 from cuspear.models.decoder import Decoder
-from cuspear.models.mixers import Mixer, classes_by_name
+from cuspear.models.mixers import BUILT_IN, Mixer, classes_by_name
 from cuspear.models.model import Model
+from cuspear.models.saving import OPTIMIZER, save_checkpoint
 from cuspear.nn import Linear
 from cuspear.nn.parameters import Tensors, prefixed
 from cuspear.ops import checks
 from cuspear.ops.linear import linear, linear_vjp
 from cuspear.ops.loss import cross_entropy, cross_entropy_vjp
 from cuspear.ops.norm import check_eps
+from cuspear.optim import AdamW
 from cuspear.runtime import memory
 from cuspear.runtime.devices import resolve_device
 from cuspear.runtime.plan import round_up
@@ -27,7 +34,7 @@ FORMAT_VERSION = 1  # Of what `save_pretrained` writes. Every earlier version mu
 
 
 class LanguageModel(Model):
-    """An embedding, a pre-norm stack of mixers and gated MLPs, and an output layer, with Llama's tensor names.
+    """An embedding, a pre-norm stack of mixers and gated MLPs, and an output layer, named as in Llama.
 
     Each of `layers` is "phalanx", "kda", "gated_deltanet", "attention", `(name, options)`, or
     `(a Layer class, options)`, which is built as `cls(dim, dtype=..., device=..., rng=..., **options)`.
@@ -108,12 +115,54 @@ class LanguageModel(Model):
         grads = prefixed("model", pull_decoder(dhidden, dweight if self.tie_embeddings else None))
         return loss, grads if self.tie_embeddings else grads | {"lm_head.weight": dweight}
 
+    def save_pretrained(self, folder: Source, *, optimizer: AdamW | None = None) -> None:
+        """Write config.json and model.safetensors, and the state of `optimizer`, as one atomic step.
+
+        If that fails or the process is killed, `folder` holds the last checkpoint or this one, whole.
+        `from_pretrained(folder, mixers=[classes])` reads it back, given any mixer classes of your own.
+        """
+        with checks.blaming("LanguageModel.save_pretrained"):
+            if not isinstance(folder, str | os.PathLike):
+                raise TypeError(f"folder must be a path, got {type(folder).__name__}")
+            path = Path(folder).expanduser()
+            if path.is_file():
+                raise ValueError(f"folder must be a folder, got the file {path}")
+            state = None if optimizer is None else _checked_optimizer(optimizer).state_dict()
+            config = {**self._config(), "has_optimizer": state is not None, "save_id": os.urandom(8).hex()}
+        save_checkpoint(path, config, self.state_dict(), state)
+
+    def load_optimizer(self, optimizer: AdamW) -> None:
+        """Give `optimizer` the state that was saved together with the weights that `from_pretrained` read."""
+        with checks.blaming("LanguageModel.load_optimizer"):
+            _checked_optimizer(optimizer)
+            if not self._checkpoint:
+                raise ValueError("this model does not come from from_pretrained")
+            if not self._checkpoint.config.get("has_optimizer", False):
+                raise ValueError(f"{self._checkpoint.source} was saved without optimizer=...")
+            with _same_save(self._checkpoint):
+                state = load(self._checkpoint.file(OPTIMIZER))
+        optimizer.load_state_dict(state)
+
     def _output_gradients(self, hidden: Array, targets: Array) -> tuple[Array, Array, Array]:
         """The logits and their gradient are the largest arrays of a step, and live no longer than this."""
         logits, pull_output = linear_vjp(hidden, self.output_weight)
         loss, pull_loss = cross_entropy_vjp(logits, targets)
         d = pull_output(pull_loss(1.0).logits)
         return loss, d.x, d.weight
+
+    def _config(self) -> dict[str, Any]:
+        classes_by_name(mixer.kind for mixer in self._mixers if mixer.kind not in BUILT_IN.values())
+        sizes = ("vocab_size", "dim", "mlp_dim", "tie_embeddings", "eps")
+        return {
+            "model_type": MODEL_TYPE,
+            "format_version": FORMAT_VERSION,
+            **{name: getattr(self, name) for name in sizes},
+            "layers": [mixer.to_config() for mixer in self._mixers],
+        }
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        with _same_save(checkpoint):
+            super()._load(checkpoint)
 
     @classmethod
     def _arguments(cls, config: Config, mixers: Iterable[Any] = ()) -> dict[str, Any]:
@@ -150,6 +199,22 @@ class LanguageModel(Model):
             targets = _indices("targets", targets)
             checks.indices("targets", targets, ids.shape)
         return ids, targets, cu_seqlens
+
+
+@contextlib.contextmanager
+def _same_save(checkpoint: Checkpoint) -> Iterator[None]:
+    """Refuse what the block has read, or failed to read, if another save has landed since the config's."""
+    try:
+        yield
+    finally:
+        if checkpoint.folder and Checkpoint(checkpoint.folder).config != checkpoint.config:
+            raise ValueError(f"{checkpoint.source} has been saved again since loading began; load it anew")
+
+
+def _checked_optimizer(optimizer: AdamW) -> AdamW:
+    if not isinstance(optimizer, AdamW):
+        raise TypeError(f"optimizer must be an optim.AdamW, got {type(optimizer).__name__}")
+    return optimizer
 
 
 def _parsed(layers: Sequence[Any], dim: int, heads: int | None) -> list[Mixer]:

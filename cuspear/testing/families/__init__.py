@@ -11,11 +11,29 @@ from cuspear.testing.families import (
     loss,
     norm,
     norm_backward,
+    optim,
     phalanx,
+    residual,
     rope,
     sam,
     swr,
 )
 
-_IN_ORDER = (array, swr, gemm, phalanx, attention, sam, rope, conv, norm, norm_backward, embedding, loss, kda)
+_IN_ORDER = (
+    array,
+    swr,
+    gemm,
+    phalanx,
+    attention,
+    sam,
+    rope,
+    conv,
+    norm,
+    norm_backward,
+    embedding,
+    loss,
+    kda,
+    residual,
+    optim,
+)
 FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _IN_ORDER}
