@@ -5,7 +5,6 @@ fails if the two losses of any step are more than 2% apart.
 """
 
 import math
-import time
 from pydoc_data.topics import topics
 
 import click
@@ -69,10 +68,8 @@ def main(steps, dim, batch, length):
     parameters = plain_torch.parameters_of(model, device)
     print(f"{', '.join(LAYERS)}; width {dim}; {steps} steps of {batch} x {length} bytes; on {device}")
 
-    start = time.perf_counter()
-    ours = train_with_cuspear(model, batches)
-    print(f"cuspear took {time.perf_counter() - start:.1f} s, compiling included")
     theirs = train_with_torch(model, parameters, batches, device)
+    ours = train_with_cuspear(model, batches)
 
     gaps = np.abs(ours / theirs - 1)
     print("step  cuspear  PyTorch    gap")

@@ -18,6 +18,7 @@ from cuspear.models.mixers import BUILT_IN, Mixer, classes_by_name
 from cuspear.models.model import Model
 from cuspear.models.saving import OPTIMIZER, save_checkpoint
 from cuspear.nn import Linear
+from cuspear.nn.layer import _check_names
 from cuspear.nn.parameters import Tensors, prefixed
 from cuspear.ops import checks
 from cuspear.ops.linear import linear, linear_vjp
@@ -43,6 +44,8 @@ class LanguageModel(Model):
     Without it, `head_dim` is the largest power of two up to 128 that divides dim. `mlp_dim` defaults to 8/3
     of dim, rounded up to a multiple of 64. With `tie_embeddings` the embedding is the output layer too.
     """
+
+    _state_fields: list[list[str]] | None = None  # The names in each mixer's state, once one has been made.
 
     def __init__(
         self,
@@ -95,7 +98,9 @@ class LanguageModel(Model):
 
     def init_state(self, batch: int, max_length: int | None = None) -> State:
         """The state of `batch` sequences that have not started. Full attention needs `max_length`."""
-        return State(layers=[block.self_attn.init_state(batch, max_length) for block in self.model.layers])
+        layers = [block.self_attn.init_state(batch, max_length) for block in self.model.layers]
+        self._state_fields = _fields(layers)
+        return State(layers=layers)
 
     def loss(self, input_ids: Any, targets: Any, *, cu_seqlens: Any = None) -> Array:
         """The mean cross-entropy, as a float32 array with no axes.
@@ -163,6 +168,8 @@ class LanguageModel(Model):
     def _load(self, checkpoint: Checkpoint) -> None:
         with _same_save(checkpoint):
             super()._load(checkpoint)
+            if "format_version" in checkpoint.config:  # Published checkpoints may hold more than the model.
+                _check_names(self.state_dict(), list(checkpoint.shards))
 
     @classmethod
     def _arguments(cls, config: Config, mixers: Iterable[Any] = ()) -> dict[str, Any]:
@@ -186,7 +193,9 @@ class LanguageModel(Model):
 
     def _check_state(self, state: State, sequences: int) -> None:
         layers = getattr(state, "layers", None) if isinstance(state, State) else None
-        if not isinstance(layers, list) or len(layers) != len(self.model.layers):
+        if self._state_fields is None:
+            self.init_state(1, 1)
+        if not isinstance(layers, list) or _fields(layers) != self._state_fields:
             raise TypeError(f"state must come from this model's init_state, got {state!r:.120}")
         if len(state) != sequences:
             raise ValueError(f"state must have a row for each of the {sequences} sequences, got {len(state)}")
@@ -209,6 +218,10 @@ def _same_save(checkpoint: Checkpoint) -> Iterator[None]:
     finally:
         if checkpoint.folder and Checkpoint(checkpoint.folder).config != checkpoint.config:
             raise ValueError(f"{checkpoint.source} has been saved again since loading began; load it anew")
+
+
+def _fields(states: Sequence[State]) -> list[list[str]]:
+    return [list(getattr(state, "__dict__", ())) for state in states]
 
 
 def _checked_optimizer(optimizer: AdamW) -> AdamW:

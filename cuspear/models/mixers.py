@@ -1,6 +1,6 @@
 """Describing a language model's sequence mixers: by name, by class, and in config.json."""
 
-import json
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -57,7 +57,10 @@ class Mixer(NamedTuple):
         return cls(classes[name], options)
 
     def to_config(self) -> dict[str, Any]:
-        options = {name: _as_json(self.kind, name, value) for name, value in self.options.items()}
+        options = {}
+        for name, value in self.options.items():
+            with checks.blaming(f"the option {name} of {self.kind.__name__}"):
+                options[name] = _as_json(value)
         named = {"mixer": _NAMES[self.kind]} if self.kind in _NAMES else {"class": self.kind.__name__}
         return {**named, "options": options}
 
@@ -90,17 +93,15 @@ def _with_heads(options: Mapping[str, Any], dim: int, heads: int | None) -> dict
     return {**options, "heads": heads, "head_dim": head_dim}
 
 
-def _as_json(kind: type, name: str, value: Any) -> Any:
-    try:
-        return json.loads(json.dumps(value, allow_nan=False, default=_python_number))
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"the option {name} of {kind.__name__} must be made of finite numbers, strings, lists and dicts "
-            f"to be saved, got {value!r:.80}"
-        ) from None
-
-
-def _python_number(value: Any) -> Any:
-    if not isinstance(value, np.generic):
-        raise TypeError
-    return value.item()
+def _as_json(value: Any) -> Any:
+    """Only what comes back from JSON unchanged, but that a tuple becomes a list."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _as_json(item) for key, item in value.items()}
+    if value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise TypeError(
+        f"only finite numbers, strings, None, lists and dicts by name are saved, got {value!r:.80}"
+    )
