@@ -94,7 +94,7 @@ class Problem:
             return {"o": o, "state": arrays["state"]} if self.stateful else {"o": o}
 
         name = f"{self.name}, {method}" if method else self.name
-        rounds_once = method == RECURRENT or self.dtype == F32 or self.tokens == 1
+        rounds_once = method == RECURRENT or self.dtype == F32 or (self.tokens == 1 and method != CHUNKED)
         return Case(name, self.inputs, run, None if rounds_once else CHUNKED_TOLERANCE, RMS_TOLERANCE)
 
     @property
