@@ -20,6 +20,7 @@ Source: TypeAlias = str | os.PathLike[str]
 
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+COMMITTED = "checkpoint.committed"  # Holds the files of a save until they have moved up; see saving.py.
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FLOAT_CODES = ("BF16", "F16", "F32", "F64")
 
@@ -44,7 +45,7 @@ class Checkpoint:
             if name not in self._downloads:
                 self._downloads[name] = _download(self.source, name)
             return self._downloads[name]
-        return self.folder / name if (self.folder / name).is_file() else None
+        return next(filter(Path.is_file, (self.folder / COMMITTED / name, self.folder / name)), None)
 
     def file(self, name: str) -> Path:
         """The local path of a file that the checkpoint must have."""

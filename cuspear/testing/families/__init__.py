@@ -14,7 +14,9 @@ from cuspear.testing.families import (
     loss,
     norm,
     norm_backward,
+    optim,
     phalanx,
+    residual,
     rope,
     sam,
     swr,
@@ -41,5 +43,7 @@ _IN_ORDER = (
     text,
     embedding,
     loss,
+    optim,
+    residual,
 )
 FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _IN_ORDER}
