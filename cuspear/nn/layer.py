@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from cuspear.arrays import asarray, float_type
+from cuspear.display import html_table
 from cuspear.dtypes import BF16, FLOATS, Array, DType, compute_type
 from cuspear.nn.parameters import Packed, Tensors
 from cuspear.ops import checks
@@ -105,6 +106,14 @@ class Layer:
             if isinstance(value, Layer):
                 lines.append(textwrap.indent(f"{name}: {value!r}", "  "))
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        views = self.state_dict().items()
+        rows = ([name, list(view.shape), np.dtype(view.dtype).name, f"{view.size:,}"] for name, view in views)
+        distinct = {id(parameter.array): parameter for parameter in self._parameters()}.values()
+        count = sum(view.size for parameter in distinct for view in parameter.views.values())
+        title = repr(self).partition("\n")[0]
+        return html_table(["name", "shape", "type"], ["size"], rows, f"{title}: {count:,} parameters")
 
     def _respelled(self, tensors: Mapping[str, Array], prefix: str) -> Mapping[str, Array]:
         """`tensors` under the names of `state_dict`. A layer with other published names overrides this."""

@@ -62,6 +62,7 @@ class Phalanx(Layer):
 
     @property
     def heads(self) -> int:
+        """The number of heads, each with one gate."""
         return self._widths.heads
 
     def __call__(self, x: Array, *, state: State | None = None, cu_seqlens: Array = None) -> Array:

@@ -2,6 +2,7 @@
 
 from cuspear.profiler.comparison import Comparison, compare
 from cuspear.profiler.measurement import Measurement, measure
-from cuspear.profiler.tracing import TracedLaunch, trace
+from cuspear.profiler.plots import roofline
+from cuspear.profiler.tracing import Trace, TracedLaunch, trace
 
-__all__ = ["Comparison", "Measurement", "TracedLaunch", "compare", "measure", "trace"]
+__all__ = ["Comparison", "Measurement", "Trace", "TracedLaunch", "compare", "measure", "roofline", "trace"]

@@ -1,13 +1,17 @@
 """Several ways to do the same work, timed side by side."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from cuspear.display import html_table
 from cuspear.profiler.measurement import Measurement, measure_together
+from cuspear.profiler.plots import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from rich.table import Table
+
+_NUMBERS = ("ms", "spread", "vs fastest", "rate")
 
 
 class Comparison(dict[str, Measurement]):
@@ -17,13 +21,20 @@ class Comparison(dict[str, Measurement]):
         from rich.table import Column, Table
         from rich.text import Text
 
-        numbers = (Column(header, justify="right") for header in ("ms", "spread", "vs fastest", "rate"))
+        numbers = (Column(header, justify="right") for header in _NUMBERS)
         table = Table(Column("name", overflow="fold"), "device", *numbers, box=None)
-        fastest = min(m.ms for m in self.values())
+        for row in self._rows("\n"):
+            table.add_row(*map(Text, row))
+        return table
+
+    def _repr_html_(self) -> str:
+        return html_table(["name", "device"], _NUMBERS, self._rows(", "))
+
+    def _rows(self, between_rates: str) -> Iterator[list[str]]:
+        fastest = min((m.ms for m in self.values()), default=0.0)
         for name, m in self.items():
             times = f"{m.ms:.4g}", f"{m.spread_ms / m.ms:.1%}", f"{m.ms / fastest:.2f}x"
-            table.add_row(Text(str(name)), m.device, *times, "\n".join(m.rates))
-        return table
+            yield [str(name), m.device, *times, between_rates.join(m.rates)]
 
     def __repr__(self) -> str:
         from rich.console import Console
@@ -35,12 +46,7 @@ class Comparison(dict[str, Measurement]):
 
     def plot(self) -> "Figure":
         """A bar chart of the times, as a matplotlib figure to show or save."""
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise ImportError('plot needs matplotlib: pip install ".[plot]" in a checkout') from error
-
-        figure, axes = pyplot.subplots(figsize=(7, 1 + 0.4 * len(self)), layout="constrained")
+        figure, axes = new_figure(height=1 + 0.4 * len(self))
         axes.bar_label(axes.barh(range(len(self)), [m.ms for m in self.values()]), fmt="%.4g", padding=3)
         axes.set_yticks(range(len(self)), list(self), parse_math=False)
         axes.invert_yaxis()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cuspear.display import html_table
 from cuspear.ops import checks
 from cuspear.profiler import ceilings
 from cuspear.profiler.placement import first_call
@@ -27,10 +28,12 @@ class Measurement:
 
     @property
     def tflops(self) -> float:
+        """The rate of `flops`, in TFLOP/s."""
         return self.flops / self.ms / 1e9
 
     @property
     def gbps(self) -> float:
+        """The rate of `nbytes`, in GB/s."""
         return self.nbytes / self.ms / 1e6
 
     @property
@@ -55,6 +58,11 @@ class Measurement:
 
     def __str__(self) -> str:
         return ", ".join([f"{self.ms:.4g} ms on {self.device}", *self.rates])
+
+    def _repr_html_(self) -> str:
+        times = f"{self.ms:.4g}", f"{self.spread_ms / self.ms:.1%}", f"{self.host_ms:.4g}"
+        row = [self.device, *times, self.repeats, ", ".join(self.rates)]
+        return html_table(["device"], ["ms", "spread", "host ms", "repeats", "rate"], [row])
 
 
 def measure(

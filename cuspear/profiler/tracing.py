@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from cuspear.display import html_table
 from cuspear.dtypes import Shape
 from cuspear.runtime import launcher, libraries
 from cuspear.runtime.plan import Launch
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class TracedLaunch:
+    """One launch of a kernel: its sizes, its resources and its time."""
+
     name: str  # The kernel with its template options.
     grid: Shape
     block: Shape
@@ -35,10 +38,19 @@ class TracedLaunch:
         )
 
 
+class Trace(list[TracedLaunch]):
+    """A list of launches, in order. Jupyter shows it as a table."""
+
+    def _repr_html_(self) -> str:
+        rows = ([k.name, k.grid, k.block, k.registers, k.shared_bytes, f"{k.ms:.4g}"] for k in self)
+        total = f"{sum(k.ms for k in self):.4g} ms in all" if self else "No kernel was launched."
+        return html_table(["kernel"], ["grid", "block", "registers", "shared bytes", "ms"], rows, total)
+
+
 @contextlib.contextmanager
-def trace() -> Iterator[list[TracedLaunch]]:
+def trace() -> Iterator[Trace]:
     """List the cuspear kernels that this thread launches in a `with` block, apart from those in graphs."""
-    launches: list[TracedLaunch] = []
+    launches = Trace()
 
     @contextlib.contextmanager
     def record(launch: Launch, resources: "Resources") -> Iterator[None]:
