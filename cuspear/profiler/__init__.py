@@ -3,6 +3,6 @@
 from cuspear.profiler.comparison import Comparison, compare
 from cuspear.profiler.measurement import Measurement, measure
 from cuspear.profiler.plots import roofline
-from cuspear.profiler.tracing import Trace, TracedLaunch, trace
+from cuspear.profiler.tracing import TracedLaunch, trace
 
-__all__ = ["Comparison", "Measurement", "Trace", "TracedLaunch", "compare", "measure", "roofline", "trace"]
+__all__ = ["Comparison", "Measurement", "TracedLaunch", "compare", "measure", "roofline", "trace"]
