@@ -24,6 +24,11 @@ def test_every_mixer_passes(device, name):
     cs.testing.check_layer(MIXERS[name](device=device, rng=0), tokens=40 if device == "cpu" else 83)
 
 
+def test_a_gradient_that_is_small_by_chance_is_no_fault():
+    # With these 83 tokens packed, A_log's one gradient is -0.86, and is about 7 for most other dy.
+    cs.testing.check_layer(MIXERS["KDA, bounded"](device="cpu", rng=0))
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ["Phalanx", "Attention", "KDA", "GatedDeltaNet"])
 def test_every_mixer_passes_in_float32(name):

@@ -1,7 +1,6 @@
 """The plan for the gradients of the causal depthwise convolution."""
 
 import math
-from dataclasses import dataclass
 
 from cuspear.dtypes import F32
 from cuspear.kernels.divisor import divisor
@@ -12,17 +11,11 @@ from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.tensor import Tensor
 
-
-@dataclass(frozen=True)
-class Patch:
-    """The shape of a thread block, for 16-bit data and up to 4 taps."""
-
-    channels: int = 4  # Of one thread.
-    reach: int = 64  # Tokens that a thread reads: its own, and the W - 1 after them.
-    in_flight: int = 8  # Tokens that it loads at a time.
-    columns: int = 32  # Threads across the channels.
-    rows: int = 4
-    resident: int = 4  # Thread blocks on an SM, which sets the register budget.
+CHANNELS = 2  # Of one thread, for 16-bit data and up to 4 taps.
+REACH = 64  # Tokens that a thread reads: its own, and the W - 1 after them.
+IN_FLIGHT = 16  # Tokens that it loads at a time.
+COLUMNS, ROWS = 32, 4  # Of a block's threads: across the channels, and along the tokens.
+RESIDENT = 5  # Blocks on an SM, which sets the register budget.
 
 
 def plan_conv_backward(
@@ -49,15 +42,13 @@ def plan_conv_backward(
     assert dx is not None
     x, dx = (tensor if tensor.ndim == 4 else tensor[:, :, None] for tensor in (x, dx))
     (batch, tokens, count), width = dy.shape, weight.shape[1]
-    patch = plan.target.pinned.get("conv_backward", Patch())
-    is_heavy = x.dtype == F32 or width > 4 or bias is not None or state is not None
-    most = patch.channels // (2 if is_heavy else 1)
+    most = 1 if x.dtype == F32 or width > 4 else CHANNELS
     channels = math.gcd(most, x.shape[-1], *(tensor.vector_width() for tensor in (x, dx, dy)))
 
-    steps, packing = patch.reach - (width - 1), packing_fields(plan, cu_seqlens, batch, tokens)
+    steps, packing = REACH - (width - 1), packing_fields(plan, cu_seqlens, batch, tokens)
     runs = max(ceil_div(tokens, steps), 1)  # A sequence with no tokens still passes its state's gradient on.
     slots = batch * runs if cu_seqlens is None else tokens // steps + packing["count"] + 1
-    across, down = ceil_div(count // channels, patch.columns), ceil_div(slots, patch.rows)
+    across, down = ceil_div(count // channels, COLUMNS), ceil_div(slots, ROWS)
     weight_sums = plan.empty((down, count, width), F32)
     bias_sums = plan.empty((down, count), F32) if bias else Tensor.absent(2, F32)
     no_state = Tensor.absent(3, F32)
@@ -72,17 +63,17 @@ def plan_conv_backward(
         kWidth=width,
         kChannels=channels,
         kSteps=steps,
-        kInFlight=patch.in_flight,
+        kInFlight=IN_FLIGHT,
         kHasBias=bias is not None,
         kHasState=state is not None,
-        kColumns=patch.columns,
-        kRows=patch.rows,
-        kResident=patch.resident,
+        kColumns=COLUMNS,
+        kRows=ROWS,
+        kResident=RESIDENT - (width > 4),
     )
     plan.launch(
         kernel,
         grid=across * down,
-        block=(patch.columns, patch.rows),
+        block=(COLUMNS, ROWS),
         x=x,
         dx=dx,
         dy=dy,

@@ -42,7 +42,7 @@ def plan_norm_backward(
         return
     layout = _layout(columns, x.dtype, is_plain=not (gate or centered))
     # With x and dy alone, the threads of an SM have too few bytes in flight to keep memory busy.
-    prefetches = plan.target.pinned.get("norm_prefetch", not (gate or addend))
+    prefetches = not (gate or addend)
     dgate = dgate or new_dgate
     with staged_output(plan, dgate, layout.is_writable) if dgate else contextlib.nullcontext() as dgate:
         named = {"x": x, "dy": dy, "addend": addend, "gate": gate, "dx": dx, "dgate": dgate}

@@ -19,6 +19,7 @@ from cuspear.testing.oracle import explain
 TOLERANCES = {BF16: 0.05, F16: 0.01, F32: 1e-3, F64: 1e-9}
 SLOPE_TOLERANCE = 1e-5
 STEPS = (1e-6, 1e-8)  # The second is for when the first crosses a kink.
+FEW_VALUES, MORE_DRAWS = 32, 4
 BATCH, MIN_TOKENS = 2, 8
 Y, DX = "the result", "the gradient of x"
 
@@ -47,12 +48,13 @@ def check_layer(
         )
     x, dy = generator.standard_normal((2, BATCH, tokens, dim)).astype(layer.dtype).astype(F64)
 
-    exact = _Subject(_float64_copy(layer), TOLERANCES[F64])
+    exact = _Subject(_float64_copy(layer), TOLERANCES[F64], {})
     with exact.checking("gradients"):
         wanted = exact.train(x, dy)
         exact.compare({Y: wanted[Y]}, {Y: exact.call(x)}, "vjp's differs from the call's")
         _check_slopes(exact, x, dy, wanted, generator)
-    own = _Subject(layer, tolerance)
+        usual_sizes = _usual_sizes(exact, x, generator)
+    own = _Subject(layer, tolerance, usual_sizes)
     with own.checking("precision"):
         own.compare({Y: own.call(x)}, {Y: wanted[Y]}, "the call differs from float64")
         own.compare(own.train(x, dy), wanted, "vjp differs from float64")
@@ -65,8 +67,8 @@ def check_layer(
 class _Subject:
     """A layer that takes and gives float64 NumPy arrays, whatever its own type and device."""
 
-    def __init__(self, layer: Any, tolerance: float) -> None:
-        self.layer, self.tolerance = layer, tolerance
+    def __init__(self, layer: Any, tolerance: float, usual_sizes: dict[str, float]) -> None:
+        self.layer, self.tolerance, self.usual_sizes = layer, tolerance, usual_sizes
 
     @contextlib.contextmanager
     def checking(self, what: str) -> Iterator[None]:
@@ -107,7 +109,7 @@ class _Subject:
         return fetched
 
     def compare(self, got: Tensors, wanted: Tensors, fault: str) -> None:
-        sizes = {name: _rms(x) for name, x in wanted.items()}
+        sizes = {name: max(_rms(x), self.usual_sizes.get(name, 0.0)) for name, x in wanted.items()}
         largest, reports = max(sizes.values()), []
         for name, size in sizes.items():
             # What is zero but for rounding, such as the gradient of a bias on attention's keys, has no scale.
@@ -156,6 +158,19 @@ def _check_slopes(
             reports.append(f"{label} gives a slope of {claimed:.6g}, and finite differences {measured:.6g}")
     if reports:
         raise _Fault("; ".join(reports))
+
+
+def _usual_sizes(exact: _Subject, x: Array, generator: "np.random.Generator") -> dict[str, float]:
+    """The RMS value over several dy of each gradient with few values, such as one for each head.
+
+    For any one dy, those values may all lie near 0 by chance, and their rounding errors are no smaller.
+    """
+    names = [name for name, parameter in exact.layer.state_dict().items() if parameter.size < FEW_VALUES]
+    if not names:
+        return {}
+    pullback = exact.layer.vjp(x)[1]
+    draws = [pullback(generator.standard_normal(x.shape))[1] for _ in range(MORE_DRAWS)]
+    return {_gradient_label(name): _rms(np.array([grads[name] for grads in draws])) for name in names}
 
 
 def _check_streaming(subject: _Subject, x: Array, wanted: Array) -> None:
