@@ -63,7 +63,7 @@ struct Hopper {
         StepStatistics statistics[2];
         KeyRing key_ring;
         QueryRing query_ring;
-        PairRing statistics_ring;
+        PairRing statistics_ring;                  // Each thread that writes or reads a stage arrives.
         PairRing ds_ring;                          // Every consumer warp arrives at both of its barriers.
         ptx::Barrier ragged_keys, ragged_queries;  // A loader arrives, and tiles land that it must clean.
     };
@@ -176,8 +176,7 @@ struct Hopper {
                 target.first_query = step.first_query;
                 target.first_strip = args.dq.number(job, step.head, step.first_query);
             }
-            __syncwarp();
-            if (ptx::lane() == 0) shared.statistics_ring.full[at.stage].arrive();
+            shared.statistics_ring.full[at.stage].arrive();
             at.next();
         });
     }
@@ -331,8 +330,7 @@ struct Hopper {
             }
             ptx::pin(p);
             ptx::pin(ds);
-            __syncwarp();
-            shared.statistics_ring.release(pair_at.stage);
+            shared.statistics_ring.empty[pair_at.stage].arrive();
 
             if constexpr (kAddsEarlier) wait_for_earlier_ds();
             ptx::pin(dk);
@@ -406,12 +404,13 @@ __global__ void __launch_bounds__(Hopper<C>::kThreads, 1) hopper(const __grid_co
     if (warp == 1) {
         if (ptx::lane() < 2) {
             (ptx::lane() ? shared.ragged_keys : shared.ragged_queries).init(1);
+            shared.statistics_ring.full[ptx::lane()].init(kWarpSize);
+            shared.statistics_ring.empty[ptx::lane()].init(Block::kConsumerWarps * kWarpSize);
             shared.ds_ring.full[ptx::lane()].init(Block::kConsumerWarps);
             shared.ds_ring.empty[ptx::lane()].init(Block::kConsumerWarps);
         }
         shared.key_ring.init(Block::kConsumerWarps);
         shared.query_ring.init(Block::kConsumerWarps);
-        shared.statistics_ring.init(Block::kConsumerWarps);
     }
     __syncthreads();
     ptx::wait_for_previous_launch();
