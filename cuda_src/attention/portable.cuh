@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(Portable<C>::kThreads)
     const int tile = args.tiles.value - 1 - args.tiles.split_off(rest);  // If causal, the longest first.
     ptx::wait_for_previous_launch();
     const Block block = {args, dynamic_shared<typename Block::Shared, C::kSharedBytes>(),
-                         args.problem.job(tile, rest)};
+                         args.problem.template job<true>(tile, rest)};
     if (block.job.rows <= 0) return;
     if constexpr (Block::kStrips == 1) {
         block.template run<0>();

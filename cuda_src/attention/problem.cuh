@@ -40,6 +40,8 @@ struct Problem {
     float rate;  // See softmax.cuh.
 
     // `tile` numbers the row tiles of one head; `rest` numbers splits, then heads, then batch rows.
+    // kByWarp promises that a whole warp asks for the same job.
+    template <bool kByWarp = false>
     INLINE Job job(int tile, int rest) const {
         Job job = {};
         job.split = C::kSplit ? splits.split_off(rest) : 0;
@@ -50,7 +52,7 @@ struct Problem {
             const auto first_tile = [&](int n) {
                 return packing.boundary(n) * packed_heads.value / C::kRows + n;
             };
-            sequence = packing.find(tile, first_tile);
+            sequence = kByWarp ? packing.find_by_warp(tile, first_tile) : packing.find(tile, first_tile);
             tile -= first_tile(sequence);
             job.query_offset = packing.boundary(sequence);
         }

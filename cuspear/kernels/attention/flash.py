@@ -43,7 +43,9 @@ class Attention:
             keys = keys if self.kv_lengths else queries
         is_triangular = self.mask.is_triangular and not self.cu_seqlens
         sizes = sequences, heads, heads // self.k.shape[1], queries, min(keys, self.mask.most_keys)
-        return Workload(self.q.dtype, flash_tiling.padded_dim(dim), *sizes, is_triangular)
+        return Workload(
+            self.q.dtype, flash_tiling.padded_dim(dim), *sizes, is_triangular, bool(self.cu_seqlens)
+        )
 
     @property
     def rate(self) -> float:

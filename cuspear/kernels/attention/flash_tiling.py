@@ -48,6 +48,12 @@ PORTABLE_TILES = {
     256: Tile(PORTABLE, 64, 32, lag=8),
 }
 SHORT_TILES = {128: Tile(PORTABLE, 64, 64, holds_queries=True), 256: PORTABLE_TILES[256]}
+# For packed sentences. Each job first searches for its sequence, which only many blocks on an SM can hide.
+SENTENCE_TILES = {
+    32: Tile(PORTABLE, 32, 32, warps=2, holds_queries=True),
+    64: Tile(PORTABLE, 64, 32, holds_queries=True),
+}
+SENTENCE_TOKENS = 192  # The most, on average.
 # Blocks of one warp, four or more to an SM, each with two tiles of the cache on their way.
 DECODE_TILES = {
     128: Tile(PORTABLE, 16, 32, warps=1, stages=3, holds_queries=True),
@@ -68,6 +74,7 @@ class Workload:
     queries: int
     keys: int  # The most that one query sees.
     is_triangular: bool  # Later queries see more keys.
+    is_packed: bool = False
 
     def row_bytes(self, tile: Tile) -> int:
         """Of a row of q, k or v in shared memory."""
@@ -106,6 +113,8 @@ def is_mirrored(tile: Tile, work: Workload, target: Target) -> bool:
 def _unsplit_tile(work: Workload, target: Target) -> Tile:
     if work.dtype == F32:
         return replace(_for_dim(FLOAT_TILES, work), packed_heads=work.group)
+    if work.is_packed and work.dim <= 64 and 16 < work.keys <= work.queries <= SENTENCE_TOKENS:
+        return replace(_for_dim(SENTENCE_TILES, work), packed_heads=work.group)
     if work.queries <= 64 or work.keys == 0:
         tiles = DECODE_TILES if work.queries * work.group <= 16 else SHORT_TILES
         return replace(_for_dim(tiles, work), packed_heads=work.group)

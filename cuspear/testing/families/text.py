@@ -1,6 +1,7 @@
 """Cases for the ops of the text encoder."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,8 +15,8 @@ LENGTHS = (1, 0, 70, 17, 131, 0, 8)
 TOKENS = sum(LENGTHS) + 3  # The last are in no sequence.
 
 
-def _cu_seqlens(draw: Draw) -> Array:
-    return draw.exactly([0, *itertools.accumulate(LENGTHS)], I32)
+def _cu_seqlens(draw: Draw, lengths: Sequence[int] = LENGTHS) -> Array:
+    return draw.exactly([0, *itertools.accumulate(lengths)], I32)
 
 
 def _pack(dtype: DType, sequences: int, columns: int) -> Case:
@@ -85,18 +86,17 @@ def _relative_attention(dtype: DType, dim: int) -> Case:
     )
 
 
-def _short_attention(dtype: DType, dim: int) -> Case:
+def _short_attention(dtype: DType, dim: int, lengths: Sequence[int]) -> Case:
+    def inputs(draw: Draw) -> Inputs:
+        qkv = draw.normal((sum(lengths) + 3, 3, 2, dim), dtype)
+        return {"qkv": qkv, "cu_seqlens": _cu_seqlens(draw, lengths)}
+
     def run(qkv: Array, cu_seqlens: Array) -> Outputs:
         q, k, v = (qkv[None, :, part] for part in range(3))
         return {"out": flash_attention(q, k, v, layout="bthd", cu_seqlens=cu_seqlens)}
 
-    return Case(
-        f"flash_attention {dtype} {dim}, packed sentences",
-        lambda draw: {"qkv": draw.normal((TOKENS, 3, 3, dim), dtype), "cu_seqlens": _cu_seqlens(draw)},
-        run,
-        tolerance=2 * ROUNDED_ONCE[dtype],
-        launches=1,
-    )
+    name = f"flash_attention {dtype} {dim}, {len(lengths)} packed sentences"
+    return Case(name, inputs, run, tolerance=2 * ROUNDED_ONCE[dtype], launches=1)
 
 
 FAMILY = Family(
@@ -114,6 +114,8 @@ FAMILY = Family(
         _pool(F32, 37, "mean"),
         _relative_attention(BF16, 64),
         _relative_attention(F32, 16),
-        _short_attention(F16, 32),
+        _short_attention(F16, 32, LENGTHS * 11),
+        _short_attention(BF16, 32, (0, 3, 1) * 370),
+        _short_attention(BF16, 64, LENGTHS),
     ],
 )
