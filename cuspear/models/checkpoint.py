@@ -37,11 +37,14 @@ class Checkpoint:
             raise ValueError(f"source must be the folder that holds config.json, got the file {path}")
         if not self.folder and not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
             raise FileNotFoundError(f"there is no folder {path}")
+        self._downloads: dict[str, Path | None] = {}  # The hub is asked even about a cached file.
 
     def find(self, name: str) -> Path | None:
         """The local path of a file that the checkpoint may lack."""
         if not self.folder:
-            return _download(self.source, name)
+            if name not in self._downloads:
+                self._downloads[name] = _download(self.source, name)
+            return self._downloads[name]
         return next(filter(Path.is_file, (self.folder / COMMITTED / name, self.folder / name)), None)
 
     def file(self, name: str) -> Path:

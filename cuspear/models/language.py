@@ -14,6 +14,8 @@ from cuspear.files import load
 from cuspear.models.checkpoint import Checkpoint, Source
 from cuspear.models.config import Config
 from cuspear.models.decoder import Decoder
+from cuspear.models.generation import Generation, check_room, checked_end_tokens, checked_prompts
+from cuspear.models.llama import ARCHITECTURES, llama_arguments
 from cuspear.models.mixers import BUILT_IN, Mixer, classes_by_name
 from cuspear.models.model import Model
 from cuspear.models.saving import OPTIMIZER, save_checkpoint
@@ -24,6 +26,7 @@ from cuspear.ops import checks
 from cuspear.ops.linear import linear, linear_vjp
 from cuspear.ops.loss import cross_entropy, cross_entropy_vjp
 from cuspear.ops.norm import check_eps
+from cuspear.ops.sampling import Sampler
 from cuspear.optim import AdamW
 from cuspear.runtime import memory
 from cuspear.runtime.devices import resolve_device
@@ -43,6 +46,7 @@ class LanguageModel(Model):
     `heads` is for attention, KDA and Gated DeltaNet given by name, and their `head_dim` is then dim / heads.
     Without it, `head_dim` is the largest power of two up to 128 that divides dim. `mlp_dim` defaults to 8/3
     of dim, rounded up to a multiple of 64. With `tie_embeddings` the embedding is the output layer too.
+    `context_length` is the most tokens that `generate` lets a sequence have.
     """
 
     _state_fields: list[list[str]] | None = None  # The names in each mixer's state, once one has been made.
@@ -57,6 +61,7 @@ class LanguageModel(Model):
         mlp_dim: int | None = None,
         tie_embeddings: bool = False,
         eps: float = 1e-5,
+        context_length: int | None = None,
         dtype: Any = BF16,
         device: str | None = None,
         rng: Seed = None,
@@ -67,6 +72,9 @@ class LanguageModel(Model):
             self.mlp_dim = round_up(8 * dim // 3, 64) if mlp_dim is None else checks.count("mlp_dim", mlp_dim)
             checks.choice("tie_embeddings", tie_embeddings, (True, False))
             self.tie_embeddings, self.eps = bool(tie_embeddings), check_eps(eps)
+            self.context_length = (
+                None if context_length is None else checks.count("context_length", context_length)
+            )
             self._mixers = _parsed(layers, dim, None if heads is None else checks.count("heads", heads))
             placement: dict[str, Any] = {"dtype": float_type(dtype), "rng": random_generator(rng)}
             placement["device"] = resolve_device(device)
@@ -101,6 +109,33 @@ class LanguageModel(Model):
         layers = [block.self_attn.init_state(batch, max_length) for block in self.model.layers]
         self._state_fields = _fields(layers)
         return State(layers=layers)
+
+    def generate(
+        self,
+        prompts: Any,
+        max_new_tokens: int,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        eos_token_id: int | Iterable[int] | None = None,
+        rng: Seed = None,
+    ) -> list[list[int]]:
+        """The new ids that follow each of `prompts`, which are lists of ids of any lengths.
+
+        A sequence stops at the first of `eos_token_id`, which is included. A temperature of 0 is greedy.
+        Otherwise a token is drawn from the `top_k` likeliest, cut to the fewest that hold `top_p` of their
+        probability; tokens that tie with the last are kept. A seed for `rng` gives the same tokens again.
+        """
+        with checks.blaming("LanguageModel.generate"):
+            prompts = checked_prompts(prompts, self.vocab_size)
+            max_new_tokens = checks.count("max_new_tokens", max_new_tokens, minimum=0)
+            check_room(prompts, max_new_tokens, self.context_length)
+            sampler = Sampler.checked(self.vocab_size, temperature, top_k, top_p)
+            end_tokens, generator = checked_end_tokens(eos_token_id, self.vocab_size), random_generator(rng)
+        if not prompts or not max_new_tokens:
+            return [[] for _ in prompts]
+        return Generation(self, prompts, max_new_tokens, sampler, generator).finish(end_tokens)
 
     def loss(self, input_ids: Any, targets: Any, *, cu_seqlens: Any = None) -> Array:
         """The mean cross-entropy, as a float32 array with no axes.
@@ -157,7 +192,7 @@ class LanguageModel(Model):
 
     def _config(self) -> dict[str, Any]:
         classes_by_name(mixer.kind for mixer in self._mixers if mixer.kind not in BUILT_IN.values())
-        sizes = ("vocab_size", "dim", "mlp_dim", "tie_embeddings", "eps")
+        sizes = ("vocab_size", "dim", "mlp_dim", "tie_embeddings", "eps", "context_length")
         return {
             "model_type": MODEL_TYPE,
             "format_version": FORMAT_VERSION,
@@ -174,7 +209,8 @@ class LanguageModel(Model):
     @classmethod
     def _arguments(cls, config: Config, mixers: Iterable[Any] = ()) -> dict[str, Any]:
         classes = classes_by_name(mixers)
-        config.choice("model_type", MODEL_TYPE)
+        if config.choice("model_type", MODEL_TYPE, *ARCHITECTURES) != MODEL_TYPE:
+            return llama_arguments(config)
         if (version := config.count("format_version")) > FORMAT_VERSION:
             raise ValueError(
                 f"{config.where}format_version = {version} is newer than this release of cuspear reads, "
@@ -189,6 +225,7 @@ class LanguageModel(Model):
             "layers": [Mixer.from_config(entry, classes) for entry in entries],
             "tie_embeddings": config.choice("tie_embeddings", False, True),
             "eps": config.get("eps"),
+            "context_length": config.values.get("context_length"),
         }
 
     def _check_state(self, state: State, sequences: int) -> None:

@@ -18,6 +18,7 @@ from cuspear.testing.families import (
     residual,
     rope,
     sam,
+    sampling,
     swr,
 )
 
@@ -39,5 +40,6 @@ _IN_ORDER = (
     kda,
     residual,
     optim,
+    sampling,
 )
 FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _IN_ORDER}
