@@ -73,7 +73,7 @@ struct CutoffArgs {
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads) cutoff(const __grid_constant__ CutoffArgs<C> args) {
+__global__ void __launch_bounds__(C::kThreads, 1) cutoff(const __grid_constant__ CutoffArgs<C> args) {
     ptx::wait_for_previous_launch();
     const Row<C> row{args.logits.at(blockIdx.x), args.vocab_size};
     u32 lowest = 0;
