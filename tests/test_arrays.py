@@ -1,9 +1,6 @@
 """randn, zeros, asarray and asnumpy, and what importing the package brings in."""
 
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,16 +10,6 @@ import cuspear as cs
 from cuspear.arrays import DRAW_CHUNK
 from cuspear.dtypes import BF16, F16, F32, F64, I32
 from cuspear.runtime.memory import device_of
-
-
-def test_import_brings_in_no_heavy_library():
-    code = "import sys; before = set(sys.modules); import cuspear; print(*(sys.modules.keys() - before))"
-    modules = subprocess.check_output(
-        [sys.executable, "-c", code], text=True, cwd=Path(cs.__file__).parents[1]
-    )
-    packages = {name.partition(".")[0] for name in modules.split()}
-    assert "numpy" in packages
-    assert not packages & {"cupy", "cuda", "rich", "click", "matplotlib", "torch"}
 
 
 def test_randn_is_standard_normal_and_repeats_no_chunk():

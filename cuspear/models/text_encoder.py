@@ -20,10 +20,9 @@ from cuspear.nn.norm import LayerNorm
 from cuspear.ops import checks
 from cuspear.ops.attention import MAX_HEAD_DIM, flash_attention
 from cuspear.ops.dispatch import copy
-from cuspear.ops.linear import linear
+from cuspear.ops.linear import ACTIVATIONS, linear
 from cuspear.ops.norm import rms_norm
 from cuspear.ops.text import Packing, embed_tokens, pack_tokens, pool, relative_attention, take_rows
-from cuspear.reference.activations import ACTIVATIONS
 from cuspear.runtime import memory
 from cuspear.runtime.devices import CPU, resolve_device
 

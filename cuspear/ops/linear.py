@@ -12,7 +12,7 @@ from cuspear.ops.gemm import check_result_type, flag, result_type
 from cuspear.ops.gradient import gradient_of
 from cuspear.ops.overlap import check_apart
 from cuspear.reference import linear as reference
-from cuspear.reference.activations import ACTIVATIONS
+from cuspear.reference.activations import ACTIVATIONS as ACTIVATIONS
 from cuspear.runtime import memory
 
 

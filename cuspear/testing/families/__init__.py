@@ -19,6 +19,7 @@ from cuspear.testing.families import (
     residual,
     rope,
     sam,
+    sampling,
     swr,
     text,
     tower,
@@ -45,5 +46,6 @@ _IN_ORDER = (
     loss,
     optim,
     residual,
+    sampling,
 )
 FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _IN_ORDER}
