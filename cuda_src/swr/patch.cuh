@@ -10,7 +10,10 @@ namespace cuspear::swr {
 struct Patches {
     int heads, dim;
     Divisor columns_per_head;  // With idle ones, where lanes must come in whole groups.
-    Divisor side_by_side;      // Patches along the contiguous axis, which get consecutive thread blocks.
+    // Consecutive thread blocks should be neighbours in memory. They go down the slots if `down_first`, as
+    // for long sequences in time-major order, and else across the columns; there are `run` of them that way.
+    Divisor run;
+    int down_first;
 };
 
 // One thread's work.
@@ -23,8 +26,8 @@ struct Cell {
 
     INLINE Cell(const Patches& patches, const Sequences& sequences) {
         int slow = blockIdx.x;
-        const int fast = patches.side_by_side.split_off(slow);
-        const int across = C::kTimeMajor ? slow : fast, down = C::kTimeMajor ? fast : slow;
+        const int fast = patches.run.split_off(slow);
+        const int across = patches.down_first ? slow : fast, down = patches.down_first ? fast : slow;
         head = across * C::kColumns + threadIdx.x;
         channel = patches.columns_per_head.split_off(head) * C::kChannels;
         block = sequences.block_at(int(down * (C::kRows - 1 - kBackward) + threadIdx.y) - 1);

@@ -94,11 +94,13 @@ class Patch:
         columns_per_head = round_up(dim // self.channels, self.lanes(dim))
         across = ceil_div(heads * columns_per_head, self.columns)
         down = ceil_div(sequences.slot_count, self.rows - (2 if self.backward else 1))
+        down_first = self.time_major and sequences.slots_each >= self.rows
         patches = {
             "heads": heads,
             "dim": dim,
             "columns_per_head": divisor(columns_per_head or 1),
-            "side_by_side": divisor((down if self.time_major else across) or 1),
+            "run": divisor((down if down_first else across) or 1),
+            "down_first": down_first,
         }
         block = (self.columns, self.rows)
         return {"grid": across * down, "block": block, "sequences": sequences.fields, "patches": patches}
