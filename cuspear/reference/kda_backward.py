@@ -57,8 +57,10 @@ def kda_backward(
 
     decay = log_decay(g, A_log, dt_bias, lower_bound)
     strength = sigmoid(beta) if beta_sigmoid else beta
+    queries, keys = (np.repeat(normalized(x) if normalize_qk else x, group, axis=2) for x in (q, k))
     inputs = _Tokens(
-        *(np.repeat(normalized(x) if normalize_qk else x, group, axis=2) for x in (q, k)),
+        queries,
+        keys,
         v,
         decay if g.ndim == 4 else np.broadcast_to(decay[..., None], (*g.shape, key_dim)),
         strength,

@@ -10,6 +10,7 @@ from cuspear.testing.families import (
     embedding,
     gemm,
     kda,
+    kda_backward,
     loss,
     norm,
     norm_backward,
@@ -35,5 +36,6 @@ _IN_ORDER = (
     embedding,
     loss,
     kda,
+    kda_backward,
 )
 FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _IN_ORDER}

@@ -1,0 +1,197 @@
+// The StateProducts (see channel.cuh) of 16 channels for each chunk of a span, by one warp, in tf32.
+//
+// They are sums over value columns, taken a strip at a time. For each strip, the warp rebuilds every chunk's
+// S from the span's entry and every chunk's X from its exit, as accumulators that then serve as operands.
+// Quad g has channels 2 g and 2 g + 1, and its lane q has tokens, or columns, 4 q to 4 q + 3.
+#pragma once
+#include "kda_backward/channel.cuh"
+
+namespace cuspear::kda {
+
+// A strip of one chunk's U, B or Y. Two neighbouring tokens are interleaved, so that both ways of reading it
+// load whole operands, and the permutation within each such pair spares bank conflicts.
+struct alignas(16) StripRows {
+    float data[kChunkTokens * kStripColumns];
+
+    // Where the two tokens of `pair` have column `n` of the first or second tile of accumulators.
+    static INLINE int index(int pair, int tile, int n) {
+        return 32 * pair + ((16 * tile + 2 * n) ^ (pair % 2 * 16) ^ (pair / 2 * 8));
+    }
+    // Sets one of the four columns of this lane.
+    INLINE void set(int token, int column, float value) {
+        data[index(token / 2, column / 2, 2 * quad_lane() + column % 2) + token % 2] = value;
+    }
+    // The A operand [token, column] of a sum over the columns of a tile.
+    INLINE Floats over_columns(int tile) const {
+        return *reinterpret_cast<const Floats*>(data + index(quad(), tile, 2 * quad_lane()));
+    }
+    // The B operand [token, column] of a sum over the first or second two tokens of each lane.
+    INLINE Run<float, 2> over_tokens(int step, int tile) const {
+        return *reinterpret_cast<const Run<float, 2>*>(data + index(2 * quad_lane() + step, tile, quad()));
+    }
+};
+
+// Accumulators [token, channel] of 16 each: 4 r + 2 odd + e is token 2 g + odd and channel 4 q + 2 e + r.
+struct ProductTile {
+    float d[8];
+
+    template <class Element, int kPitch>
+    INLINE void store(Element (&matrix)[kChunkTokens][kPitch], int first_channel) const {
+        UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
+            const float row[4] = {d[2 * odd], d[2 * odd + 4], d[2 * odd + 1], d[2 * odd + 5]};
+            store_run<4>(&matrix[2 * quad() + odd][first_channel + 4 * quad_lane()], row);
+        }
+    }
+};
+
+// A lane's part of Qp, Kp or Kr: for each two of its tokens, the A operand of a sum over tokens.
+struct Weights {
+    Floats pairs[2];
+
+    INLINE float& at(int token, int channel) { return pairs[token / 2].values[token % 2 * 2 + channel]; }
+};
+
+// Accumulators [channel, column]: 4 tile + 2 r + e is channel 2 g + r and column 4 q + 2 tile + e.
+struct StripTile {
+    float d[8];
+
+    // sum += rows this'
+    INLINE void add_products_to(ProductTile& sum, const StripRows& rows) const {
+        UNROLLED_FOR (int tile = 0; tile < 2; tile++) {
+            const Floats a = rows.over_columns(tile);
+            UNROLLED_FOR (int r = 0; r < 2; r++)
+                multiply_add_tf32(sum.d + 4 * r, a, d[4 * tile + 2 * r], d[4 * tile + 2 * r + 1]);
+        }
+    }
+
+    // this += weights' rows
+    INLINE void add_rows(const Weights& weights, const StripRows& rows) {
+        UNROLLED_FOR (int step = 0; step < 2; step++) {
+            const Floats a = weights.pairs[step];
+            UNROLLED_FOR (int tile = 0; tile < 2; tile++) {
+                const auto b = rows.over_tokens(step, tile);
+                multiply_add_tf32(d + 4 * tile, a, b.values[0], b.values[1]);
+            }
+        }
+    }
+
+    INLINE void scale(const float (&factors)[2]) {
+        UNROLLED_FOR (int i = 0; i < 8; i++) d[i] *= factors[i / 2 % 2];
+    }
+
+    template <class T>
+    static INLINE StripTile of_recorded(const Pack<T, 8>& state) {
+        StripTile tile;
+        UNROLLED_FOR (int i = 0; i < 8; i++) tile.d[i / 4 * 4 + i % 2 * 2 + i / 2 % 2] = state[i];
+        return tile;
+    }
+    // With tokens in the place of channels.
+    static INLINE StripTile of_rows(const StripRows& rows) {
+        const Floats first = rows.over_columns(0), second = rows.over_columns(1);
+        return {first.values[0],  first.values[2],  first.values[1],  first.values[3],
+                second.values[0], second.values[2], second.values[1], second.values[3]};
+    }
+};
+
+struct ChunkRows {
+    StripRows u, y, b;
+};
+
+// A lane's two channels of its four tokens in each chunk of a span, or one channel for a head's gate.
+template <class Element, int kChannels, int kChunks>
+struct RawRows {
+    Pack<Element, kChannels> chunks[kChunks][4] = {};
+
+    INLINE RawRows(const View<const Element, 4>& view, TokenRun run, int head, int channel) {
+        const Element* source = view.at(run.batch, run.token + 4 * quad_lane(), head, channel);
+        const int length = run.length - 4 * quad_lane();
+        UNROLLED_FOR (int n = 0; n < kChunks; n++) {
+            UNROLLED_FOR (int t = 0; t < 4; t++) {
+                __builtin_assume(__isGlobal(source));
+                if (n * kChunkTokens + t < length) chunks[n][t] = Pack<Element, kChannels>::load(source);
+                source = ptx::advance(source, (t < 3 ? 1 : kChunkTokens - 3) * view.stride[1]);
+            }
+        }
+    }
+};
+
+// A lane's part of Qp, Kp and Kr, and its channels' decays across the chunk.
+struct ChunkWeights {
+    Weights queries, keys, written;
+    float decay[2];
+
+    template <class T, class Gate, int kGates, class Form>
+    INLINE ChunkWeights(const Pack<T, 2> (&q)[4], const Pack<T, 2> (&k)[4], const Pack<Gate, kGates> (&g)[4],
+                        HeadGate<Form> gate, const float (&bias)[2], int length) {
+        UNROLLED_FOR (int c = 0; c < 2; c++) {
+            float decays[4];
+            UNROLLED_FOR (int t = 0; t < 4; t++) {
+                const float value = gate.decay(g[t][c % kGates], bias[c % kGates]);
+                decays[t] = 4 * quad_lane() + t < length ? value : 1.f;
+            }
+            float before = before_tf32(1.f), after = before;
+            decay[c] = decays[0] * decays[1] * (decays[2] * decays[3]);
+            UNROLLED_FOR (int distance = 1; distance <= 2; distance *= 2) {
+                const float other = __shfl_xor_sync(kWholeWarp, decay[c], distance);
+                const bool is_later = quad_lane() & distance;
+                before *= is_later ? other : 1.f;
+                after *= is_later ? 1.f : other;
+                decay[c] *= other;
+            }
+            UNROLLED_FOR (int t = 0; t < 4; t++) {
+                before *= decays[t];
+                queries.at(t, c) = q[t][c] * before;
+                keys.at(t, c) = k[t][c] * before;
+                written.at(3 - t, c) = k[3 - t][c] * after;
+                after *= decays[3 - t];
+            }
+        }
+    }
+};
+
+// What a thread's registers have no room for, in shared memory. The last chunk's Kr and the first one's Qp
+// are never needed. The size is an odd multiple of 16 bytes, which spares bank conflicts.
+template <int kChunks>
+struct Parked {
+    struct alignas(16) Chunk {
+        float decay[2];
+        float through[2];  // This lane's share of S . X.
+    };
+    Weights written[kChunks - 1], later_queries[kChunks - 1];
+    Chunk chunks[kChunks];
+    Floats padding;
+};
+
+// A warp's other StateProducts of one chunk.
+struct ChunkProducts {
+    ProductTile queries, keys, written;
+};
+
+template <int kChunks, class T>
+INLINE void add_strip(ChunkProducts (&products)[kChunks], const Weights (&later_keys)[kChunks - 1],
+                      Parked<kChunks>& parked, const ChunkRows (&rows)[kChunks], const Pack<T, 8>& entry,
+                      const Pack<T, 8>& exit) {
+    StripTile s = StripTile::of_recorded(entry);
+    Words earlier[kChunks];  // Each chunk's S, in half the registers.
+    UNROLLED_FOR (int n = 0; n < kChunks; n++) {
+        s.add_products_to(products[n].queries, rows[n].y);
+        s.add_products_to(products[n].keys, rows[n].b);
+        earlier[n] = rounded<T>(s.d);
+        if (n == kChunks - 1) break;
+        s.scale(parked.chunks[n].decay);
+        s.add_rows(parked.written[n], rows[n].u);
+    }
+    StripTile x = StripTile::of_recorded(exit);
+    UNROLLED_FOR (int n = kChunks - 1; n >= 0; n--) {
+        x.add_products_to(products[n].written, rows[n].u);
+        UNROLLED_FOR (int i = 0; i < 8; i++)
+            parked.chunks[n].through[i / 2 % 2] +=
+                ptx::unpack_half<T>(earlier[n].values[i / 2], i % 2) * x.d[i];
+        if (n == 0) break;
+        x.scale(parked.chunks[n].decay);
+        x.add_rows(parked.later_queries[n - 1], rows[n].y);
+        x.add_rows(later_keys[n - 1], rows[n].b);
+    }
+}
+
+}  // namespace cuspear::kda

@@ -1,0 +1,94 @@
+"""Cases for the gradients of the delta rule, on both sets of kernels."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from cuspear.dtypes import F16, F32, Array
+from cuspear.kernels.kda import CHUNKED, RECURRENT
+from cuspear.ops.kda_backward import kda_vjp
+from cuspear.runtime.target import pinned
+from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
+from cuspear.testing.families.kda import GIVEN, NO_DECAY, PACKING, SOFTPLUS, STEEP, Problem
+
+CHUNKED_TOLERANCE, RMS_TOLERANCE = 0.02, 0.008
+
+
+def pullback_call(
+    problem: Problem, dy: Array, dstate: Array = None, **arrays: Array
+) -> Callable[[], Outputs]:
+    _, pullback = kda_vjp(**arrays, **problem.options)
+    return lambda: {f"d{name}": x for name, x in pullback(dy, dstate)._asdict().items() if x is not None}
+
+
+def case(problem: Problem, method: str | None = None) -> Case:
+    """On the kernels that `method` names, or on those that the plan chooses."""
+
+    def inputs(draw: Draw) -> Inputs:
+        drawn = problem.inputs(draw)
+        drawn["dy"] = draw.normal(drawn["v"].shape, problem.dtype)
+        if problem.stateful:
+            drawn["dstate"] = draw.normal(drawn["state"].shape, F32, 0.02)
+        return drawn
+
+    def run(**arrays: Array) -> Outputs:
+        with pinned(kda=method) if method else contextlib.nullcontext():
+            return pullback_call(problem, **arrays)()
+
+    name = ", ".join(filter(None, [problem.name.replace("kda", "kda_vjp"), method]))
+    rounds_once = method == RECURRENT or problem.dtype == F32
+    return Case(name, inputs, run, None if rounds_once else CHUNKED_TOLERANCE, RMS_TOLERANCE)
+
+
+def _cases() -> Iterator[Case]:
+    narrow = Problem(2, 77, 2, key_dim=64, value_dim=64, stateful=True)
+    gated_deltanet = Problem(1, 240, 4, SOFTPLUS, key_heads=2, head_gates=True, packing=PACKING)
+    on_both = [
+        Problem(2, 150, 2),
+        Problem(1, 240, 2, packing=PACKING, stateful=True),
+        Problem(1, 200, 2, STEEP, stateful=True),
+        Problem(1, 256, 2, NO_DECAY, repeated_keys=True, stateful=True),
+        gated_deltanet,
+    ]
+    for problem, method in itertools.product(on_both, (CHUNKED, RECURRENT)):
+        yield case(problem, method)
+    yield case(Problem(3, 1, 2, stateful=True))
+    yield case(Problem(1, 600, 2, stateful=True))
+    yield case(Problem(2, 130, 2, GIVEN, stateful=True))
+    yield case(Problem(1, 65, 6, SOFTPLUS, key_heads=2, value_dim=64, stateful=True))
+    yield case(narrow)
+    yield case(replace(narrow, gate=SOFTPLUS, value_dim=128, dtype=F16))
+    yield case(Problem(2, 70, 2, SOFTPLUS, key_heads=1, key_dim=21, value_dim=37, dtype=F32, stateful=True))
+    yield case(Problem(1, 19, 2, key_dim=256, value_dim=200, stateful=True), RECURRENT)
+
+
+def benchmark(problem: Problem) -> Benchmark:
+    """The pullback alone, checked on its first and last heads."""
+    outer = slice(None, None, problem.heads - 1)
+
+    def outer_heads(arrays: dict[str, Array]) -> dict[str, Array]:
+        axes = dict.fromkeys(["A_log", "dA_log", "dt_bias", "ddt_bias"], 0)
+        return {
+            name: array if name == "cu_seqlens" else array[(slice(None),) * axes.get(name, 2) + (outer,)]
+            for name, array in arrays.items()
+        }
+
+    tokens = problem.batch * problem.tokens * problem.heads
+    return Benchmark(
+        case(problem),
+        lambda inputs, outputs: (outer_heads(inputs), outer_heads(outputs)),
+        nbytes=tokens * (6 * problem.key_dim + 3 * problem.value_dim + 2) * problem.dtype.itemsize,
+        flops=12 * tokens * problem.key_dim * problem.value_dim,
+        timed=lambda **inputs: pullback_call(problem, **inputs),
+    )
+
+
+TRAINING = [
+    Problem(1, 8192, 64),
+    Problem(1, 8192, 64, SOFTPLUS),
+    Problem(1, 8192, 16),
+    Problem(1, 8192, 64, packing=range(0, 8193, 1024)),
+]
+
+FAMILY = Family("kda_backward", list(_cases()), [benchmark(problem) for problem in TRAINING])
