@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cuspear.arrays import Seed, float_type, random_generator
+from cuspear.arrays import Seed, asarray, float_type, random_generator
 from cuspear.dtypes import BF16, F32, Array
 from cuspear.models.config import Config
 from cuspear.models.convolution import drawn
@@ -193,6 +193,7 @@ class GlmVisionTower(Model):
             batch, cu_seqlens = 1, placed_indices(np.cumsum([0, *lengths]), self.device, "grid_thw")
 
         weight, bias = self.patch_embed.values()
+        patches = asarray(patches, device=self.device)  # First, since NumPy is slow to round to 16 bits.
         x = linear(self._input(patches), weight.reshape(self.dim, -1), bias)
         for block in self.blocks:
             x = block(x, positions, batch, cu_seqlens)

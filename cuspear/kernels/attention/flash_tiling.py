@@ -50,8 +50,8 @@ PORTABLE_TILES = {
 SHORT_TILES = {128: Tile(PORTABLE, 64, 64, holds_queries=True), 256: PORTABLE_TILES[256]}
 # For packed sentences. Each job first searches for its sequence, which only many blocks on an SM can hide.
 SENTENCE_TILES = {
-    32: Tile(PORTABLE, 32, 32, warps=2, holds_queries=True),
-    64: Tile(PORTABLE, 64, 32, holds_queries=True),
+    32: Tile(PORTABLE, 16, 32, warps=1, holds_queries=True),
+    64: Tile(PORTABLE, 32, 32, warps=2, holds_queries=True),
 }
 SENTENCE_TOKENS = 192  # The most, on average.
 # Blocks of one warp, four or more to an SM, each with two tiles of the cache on their way.
