@@ -76,7 +76,7 @@ def check_step(model, optimizer, ids, targets):
     weights = {name: torch.from_dlpack(weight) for name, weight in model.state_dict().items()}
     state = {name: torch.from_dlpack(array) for name, array in optimizer.state_dict().items()}
 
-    peer = {name: state[f"master.{name}"].clone().requires_grad_() for name in weights}
+    peer = {name: weight.to(torch.float32, copy=True).requires_grad_() for name, weight in weights.items()}
     with torch.autocast("cuda", torch.bfloat16):
         tokens = (torch.from_dlpack(array).long() for array in (ids, targets))
         peer_loss = plain_torch.loss(model, peer, *tokens, recompute=True)
@@ -86,6 +86,7 @@ def check_step(model, optimizer, ids, targets):
     # The optimisers get the same gradients and the same state.
     peer_optimizer = plain_torch.optimizer_of(peer, LR, fused=True)
     for name, parameter in peer.items():
+        parameter.data.copy_(state[f"master.{name}"])
         parameter.grad.copy_(grads[name])
         moments = {"exp_avg": state[f"first_moment.{name}"], "exp_avg_sq": state[f"second_moment.{name}"]}
         peer_optimizer.state[parameter] = {"step": state["step"].float()} | {
