@@ -10,6 +10,7 @@ from cuspear.testing.families import (
     embedding,
     gemm,
     kda,
+    kda_backward,
     loss,
     norm,
     norm_backward,
@@ -41,5 +42,6 @@ _IN_ORDER = (
     residual,
     optim,
     sampling,
+    kda_backward,
 )
 FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _IN_ORDER}
