@@ -62,4 +62,17 @@ struct Ring {
     }
 };
 
+// For stages that threads write and read with ordinary accesses. Every thread arrives for itself, which
+// needs no sync within the warp and is the form that racecheck can follow.
+template <int kStages>
+struct ThreadRing : Ring<kStages> {
+    using Cursor = typename Ring<kStages>::Cursor;
+
+    INLINE void init(int consumer_warps, int producer_warps = 1) {
+        Ring<kStages>::init(consumer_warps * kWarpSize, producer_warps * kWarpSize);
+    }
+    INLINE void publish(Cursor at) { this->full[at.stage].arrive(); }
+    INLINE void release(u32 stage) { this->empty[stage].arrive(); }
+};
+
 }  // namespace cuspear

@@ -30,7 +30,7 @@ template <class C>
 struct ChunkScan {
     using T = typename C::T;
     using Chunk = PreparedChunk<C::kKeyDim>;
-    using Ring = cuspear::Ring<C::kStages>;
+    using Ring = ThreadRing<C::kStages>;
     static constexpr int kValuesAhead = C::kValuesAhead;  // Chunks of v that a scanner has asked for.
     // A producer must not get two turns of the ring ahead: barriers tell only odd turns from even ones.
     static_assert(C::kProducers <= C::kStages);
@@ -74,7 +74,7 @@ struct ChunkScan {
             shared.ring.wait_until_empty(at);
             fill(shared.stages[at.stage], index);
             __syncwarp();
-            if (ptx::lane() == 0) shared.ring.full[at.stage].arrive();
+            shared.ring.publish(at);
         }
     }
 

@@ -26,7 +26,7 @@ struct ChunkScansArgs {
 template <class C>
 struct ChunkScans {
     using T = typename C::T;
-    using Ring = cuspear::Ring<C::kStages>;
+    using Ring = ThreadRing<C::kStages>;
     static constexpr int kRowsAhead = 4;  // Chunks of v or dy that a scanner has asked for.
     static_assert(C::kProducers <= C::kStages);
 
@@ -66,7 +66,7 @@ struct ChunkScans {
                 record_factors(chunk, tokens_at(step));
             }
             __syncwarp();
-            if (ptx::lane() == 0) shared.ring.full[at.stage].arrive();
+            shared.ring.publish(at);
         }
     }
 

@@ -45,8 +45,8 @@ struct ProjectAndMix {
     };
     using Stage = gemm::Stage<Product>;
     using Ring = cuspear::Ring<4, kCluster>;
-    using BiasRing = cuspear::Ring<2>;
-    using Handover = cuspear::Ring<1>;  // Of `projected`, from the multipliers to the mixers.
+    using BiasRing = ThreadRing<2>;
+    using Handover = ThreadRing<1>;  // Of `projected`, from the multipliers to the mixers.
 
     struct Shared {
         Stage stages[4];
@@ -159,7 +159,6 @@ struct ProjectAndMix {
             }
             gemm::multiply_stages(strip, true, shared.stages, shared.ring, at, warp / 4 * 64, args.steps,
                                   [] {});
-            __syncwarp();
             shared.bias_ring.release(bias_at.stage);
             bias_at.next();
 
@@ -206,7 +205,6 @@ struct ProjectAndMix {
                 load(mixer.c.rows[t], 2 * kWidth + shared_column);
                 load(mixer.a.rows[t], 3 * kWidth + head_in_tile);
             }
-            __syncwarp();
             shared.handover.release(handed.stage);
             handed.next();
 

@@ -7,7 +7,7 @@ from cuspear.dtypes import F32, DType
 from cuspear.kernels.copy import staged_output
 from cuspear.kernels.gemm.product import ACTIVATION_TYPES
 from cuspear.kernels.rows import MAX_ROW_THREADS, RowLayout
-from cuspear.kernels.sum_rows import plan_sum_rows
+from cuspear.kernels.sum_rows import plan_row_sums, plan_sum_rows
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
 from cuspear.runtime.tensor import Tensor
@@ -87,9 +87,8 @@ def plan_norm_backward(
             turns=turns,
             eps=float(eps),
         )
-    for name in totals:
-        if target := totals[name]:
-            plan_sum_rows(plan, target, sums[name])
+    if wanted := {name: total for name, total in totals.items() if total}:
+        plan_row_sums(plan, list(wanted.values()), [sums[name] for name in wanted])
 
 
 def _layout(columns: int, dtype: DType, is_plain: bool) -> RowLayout:

@@ -14,17 +14,24 @@ MAX_GROUPS = 512
 
 def plan_sum_rows(plan: Plan, target: Tensor, source: Tensor) -> None:
     """target [columns] = source [rows, columns] summed over its rows. Many rows take two launches."""
-    groups = min(ceil_div(source.shape[0], ROWS_PER_GROUP), MAX_GROUPS)
+    plan_row_sums(plan, [target], [source])
+
+
+def plan_row_sums(plan: Plan, targets: list[Tensor], sources: list[Tensor]) -> None:
+    """The same for one or two arrays of one shape and type, in the same launches."""
+    rows, columns = sources[0].shape
+    groups = min(ceil_div(rows, ROWS_PER_GROUP), MAX_GROUPS)
     if groups > 1:
-        partial = plan.empty((groups, source.shape[1]), F32)
-        _sum_groups(plan, partial, source)
-        source = partial
-    _sum_groups(plan, target[None], source)
+        partials = [plan.empty((groups, columns), F32) for _ in sources]
+        _sum_groups(plan, partials, sources)
+        sources = partials
+    _sum_groups(plan, [target[None] for target in targets], sources)
 
 
-def _sum_groups(plan: Plan, target: Tensor, source: Tensor) -> None:
+def _sum_groups(plan: Plan, targets: list[Tensor], sources: list[Tensor]) -> None:
+    target, source = targets[0], sources[0]
     rows, columns = source.shape
-    width = math.gcd(columns, source.vector_width())
+    width = math.gcd(columns, *(x.vector_width() for x in sources))
     thread_rows = 1 if rows < 16 else 16
     thread_columns = THREADS // thread_rows
     plan.launch(
@@ -37,10 +44,10 @@ def _sum_groups(plan: Plan, target: Tensor, source: Tensor) -> None:
             kColumns=thread_columns,
             kRows=thread_rows,
         ),
-        grid=(ceil_div(columns, width * thread_columns), target.shape[0]),
+        grid=(ceil_div(columns, width * thread_columns), target.shape[0], len(sources)),
         block=(thread_columns, thread_rows),
-        target=target,
-        source=source,
+        first={"target": target, "source": source},
+        second={"target": targets[-1], "source": sources[-1]},
         rows=rows,
         columns=columns,
         rows_per_group=ceil_div(rows, target.shape[0]),
