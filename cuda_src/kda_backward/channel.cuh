@@ -37,8 +37,7 @@ struct GradientArgs {
     View<typename C::T, 4> dv;
     View<typename C::Gate, 4> dg;
     View<typename C::Beta, 3> dbeta;
-    View<float, 4>
-        gate_sums;  // Optional, to be summed over its rows: [row, dt_bias or A_log, head, channel].
+    View<float, 4> gate_sums;  // For raw gates, partial: [dt_bias or A_log, part, block, channel].
     Packing packing;
     Divisor heads;
     int value_dim;
@@ -57,10 +56,10 @@ struct GradientArgs {
                 r};
     }
 
-    INLINE void store_gate_sums(i64 row, int head, int channel, GateGradients sums) const {
+    INLINE void store_gate_sums(int part, int channel, GateGradients sums) const {
         if (!gate_sums || channel >= C::kKeyDim) return;
-        *gate_sums.at(row, 0, head, channel) = sums.z;
-        *gate_sums.at(row, 1, head, channel) = sums.A_log;
+        *gate_sums.at(0, part, blockIdx.x, channel) = sums.z;
+        *gate_sums.at(1, part, blockIdx.x, channel) = sums.A_log;
     }
 
     // By the whole block.
@@ -90,23 +89,23 @@ struct StateProducts {
 
 // A sum for each token over the channels of a chunk, which lie in kWarps warps. In shared memory.
 template <int kWarps>
-struct ChannelSums {
+struct alignas(8) ChannelSums {
     PerToken warps[kWarps];
 
-    // Each exchange halves the tokens that a lane has. The block must sync before `total`.
+    // Each exchange halves the tokens that a quad has. The block must sync before `total`.
     INLINE void add(PerToken& terms, int warp) {
-        UNROLLED_FOR (int round = 1; round <= 4; round++) {
+        UNROLLED_FOR (int round = 1; round <= 3; round++) {
             const int half = kChunkTokens >> round;
-            const bool keeps_later = ptx::lane() & half;
+            const bool keeps_later = quad() & half / 2;
             UNROLLED_FOR (int t = 0; t < kChunkTokens / 2; t++) {
                 if (t >= half) break;
                 const float early = terms[t], late = terms[t + half];
-                const float received = __shfl_xor_sync(kWholeWarp, keeps_later ? early : late, half);
+                const float received = __shfl_xor_sync(kWholeWarp, keeps_later ? early : late, 2 * half);
                 terms[t] = (keeps_later ? late : early) + received;
             }
         }
-        const float sum = terms[0] + __shfl_xor_sync(kWholeWarp, terms[0], kChunkTokens);
-        if (ptx::lane() < kChunkTokens) warps[warp][ptx::lane()] = sum;
+        const float sums[2] = {quad_sum(terms[0]), quad_sum(terms[1])};
+        if (quad_lane() == 0) store_run<2>(warps[warp] + 2 * quad(), sums);
     }
     INLINE float total(int token) const {
         float sum = 0.f;
@@ -155,19 +154,21 @@ struct Channel {
             dq[t] = dk[t] = dg[t] = 0.f;
         }
         follow(decay, 0, 1.f, state.through, state.queries, state.keys);
-        UNROLLED_FOR (int j = 0; j < kChunkTokens; j++) {
+        UNROLLED_FOR (int j = kChunkTokens - 1; j >= 0; j--) {
             dk[j] += follow(decay, j + 1, k[j], state.written[j], tokens.queries[j], tokens.keys[j]);
             dq[j] += tokens.queries[j][j] * k[j];
             dk[j] += tokens.queries[j][j] * q[j];
         }
 
-        load(raw_g, args.inputs.g, head);  // Again, which spares its registers meanwhile.
-        UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) {
-            const GateGradients gradients =
-                through_gate(gate, convert<float>(raw_g[t]) + bias, t < length ? dg[t] : 0.f);
-            dg[t] = gradients.z;
-            gate_sums.z += gradients.z;
-            gate_sums.A_log += gradients.A_log;
+        UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) dg[t] = t < length ? dg[t] : 0.f;
+        // For raw gates. As a branch, it also keeps their slopes from being computed early and spilled.
+        if (args.gate_sums) {
+            UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) {
+                const GateGradients gradients = through_gate(gate, convert<float>(raw_g[t]) + bias, dg[t]);
+                dg[t] = gradients.z;
+                gate_sums.z += gradients.z;
+                gate_sums.A_log += gradients.A_log;
+            }
         }
         if constexpr (C::kChannelGates) {
             store(args.dg, dg);

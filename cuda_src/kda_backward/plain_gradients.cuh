@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(PlainGradients<C>::kThreads)
     } else if (first < tokens.run.length) {
         gate_sums = Block{args, shared, tokens.run, slot, head, first}.compute();
     }
-    args.store_gate_sums(row, head, threadIdx.x, gate_sums);
+    args.store_gate_sums(0, threadIdx.x, gate_sums);
 }
 
 }  // namespace cuspear::kda

@@ -28,7 +28,7 @@ struct SpanGradients {
     struct Shared {
         union {
             struct {
-                ChunkRows stages[2][kChunks];
+                ChunkRows rows[kChunks];
                 Parked<kChunks> parked[kThreads];
             } summing;
             struct {
@@ -56,7 +56,7 @@ struct SpanGradients {
     static INLINE int my_channels() { return threadIdx.x / 4 * 2; }
     static INLINE int staged_row() { return threadIdx.x / 4; }
 
-    INLINE void load_weights(Weights (&later_keys)[kChunks - 1]) const {
+    INLINE void park_weights() const {
         const auto& activations = args.inputs.activations;
         const RawRows<T, 2, kChunks> q(args.inputs.q, run, head / args.inputs.group, my_channels());
         const RawRows<T, 2, kChunks> k(args.inputs.k, run, head / args.inputs.group, my_channels());
@@ -70,9 +70,9 @@ struct SpanGradients {
         UNROLLED_FOR (int n = 0; n < kChunks; n++) {
             const ChunkWeights weights(q.chunks[n], k.chunks[n], g.chunks[n], gate, bias,
                                        run.from_chunk(n).length);
-            parked.chunks[n] = {{weights.decay[0], weights.decay[1]}, {}};
+            store_run<2>(parked.decays[n], weights.decay);
             if (n < kChunks - 1) parked.written[n] = weights.written;
-            if (n > 0) parked.later_queries[n - 1] = weights.queries, later_keys[n - 1] = weights.keys;
+            if (n > 0) parked.later_queries[n - 1] = weights.queries, parked.later_keys[n - 1] = weights.keys;
         }
     }
 
@@ -99,13 +99,12 @@ struct SpanGradients {
         };
 
         Loaded loaded = load_next();
-        Weights later_keys[kChunks - 1];
-        load_weights(later_keys);
+        park_weights();
         __syncwarp();
 
+        auto& rows = shared.summing.rows;
 #pragma unroll 1
         for (int strip = 0; strip < strips; strip++, dv += kStripColumns) {
-            auto& rows = shared.summing.stages[strip % 2];
             stage(rows[staged_row() / kChunkTokens], loaded);
             const float dv_factor = shared.factors[staged_row()].dv;
             const float dvs[4] = {dv_factor * loaded.b[0], dv_factor * loaded.b[2], dv_factor * loaded.b[1],
@@ -114,9 +113,10 @@ struct SpanGradients {
             const Pack<T, 8> entry = loaded.entry, exit = loaded.exit;
             if (strip + 1 < strips) loaded = load_next();
             __syncthreads();
-            add_strip(products, later_keys, shared.summing.parked[threadIdx.x], rows, entry, exit);
+            add_strip(products, shared.summing.parked[threadIdx.x], rows, entry, exit);
             const ChunkRows& mine = rows[my_warp() / 2];
             StripTile::of_rows(my_warp() % 2 ? mine.b : mine.y).add_products_to(token_products, mine.u);
+            __syncthreads();
         }
     }
 
@@ -133,18 +133,13 @@ struct SpanGradients {
 
     // Hands this warp's sums to the threads that will finish them.
     INLINE void scatter(const ChunkProducts (&products)[kChunks], const ProductTile& token_products) const {
-        float through[kChunks][2];
-        UNROLLED_FOR (int n = 0; n < kChunks; n++) {
-            UNROLLED_FOR (int c = 0; c < 2; c++)
-                through[n][c] = quad_sum(shared.summing.parked[threadIdx.x].chunks[n].through[c]);
-        }
-        __syncthreads();
         UNROLLED_FOR (int n = 0; n < kChunks; n++) {
             Regrouped& target = shared.finishing.regrouped[n];
             products[n].queries.store(target.queries, my_warp() * kSliceChannels);
             products[n].keys.store(target.keys, my_warp() * kSliceChannels);
             products[n].written.store(target.written, my_warp() * kSliceChannels);
-            if (quad_lane() == 0) store_run<2>(target.through + my_channels(), through[n]);
+            const float through[2] = {quad_sum(products[n].through[0]), quad_sum(products[n].through[1])};
+            if (quad_lane() == 0) store_run<2>(target.through + my_channels(), through);
         }
         TokenProducts& tokens = shared.finishing.tokens[my_warp() / 2];
         token_products.store(my_warp() % 2 ? tokens.keys : tokens.queries, 0);
@@ -196,7 +191,7 @@ __global__ void __launch_bounds__(2 * C::kKeyDim)
     } else if (tokens.run.length > 0) {
         gate_sums = Block{args, shared, tokens.run, slot, head}.compute();
     }
-    args.store_gate_sums(2LL * slot + threadIdx.x / C::kKeyDim, head, threadIdx.x % C::kKeyDim, gate_sums);
+    args.store_gate_sums(threadIdx.x / C::kKeyDim, threadIdx.x % C::kKeyDim, gate_sums);
 }
 
 }  // namespace cuspear::kda

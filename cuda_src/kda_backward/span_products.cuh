@@ -149,28 +149,23 @@ struct ChunkWeights {
     }
 };
 
-// What a thread's registers have no room for, in shared memory. The last chunk's Kr and the first one's Qp
-// are never needed. The size is an odd multiple of 16 bytes, which spares bank conflicts.
+// A thread's ChunkWeights, in shared memory. The last chunk's Kr and the first one's Qp and Kp are never
+// needed. The size is an odd multiple of 16 bytes, which spares bank conflicts.
 template <int kChunks>
 struct Parked {
-    struct alignas(16) Chunk {
-        float decay[2];
-        float through[2];  // This lane's share of S . X.
-    };
-    Weights written[kChunks - 1], later_queries[kChunks - 1];
-    Chunk chunks[kChunks];
-    Floats padding;
+    Weights written[kChunks - 1], later_queries[kChunks - 1], later_keys[kChunks - 1];
+    float decays[6][2];  // The first kChunks; the rest is padding.
 };
 
-// A warp's other StateProducts of one chunk.
+// A warp's StateProducts of one chunk.
 struct ChunkProducts {
     ProductTile queries, keys, written;
+    float through[2];  // This lane's share, for the channels of its quad.
 };
 
 template <int kChunks, class T>
-INLINE void add_strip(ChunkProducts (&products)[kChunks], const Weights (&later_keys)[kChunks - 1],
-                      Parked<kChunks>& parked, const ChunkRows (&rows)[kChunks], const Pack<T, 8>& entry,
-                      const Pack<T, 8>& exit) {
+INLINE void add_strip(ChunkProducts (&products)[kChunks], const Parked<kChunks>& parked,
+                      const ChunkRows (&rows)[kChunks], const Pack<T, 8>& entry, const Pack<T, 8>& exit) {
     StripTile s = StripTile::of_recorded(entry);
     Words earlier[kChunks];  // Each chunk's S, in half the registers.
     UNROLLED_FOR (int n = 0; n < kChunks; n++) {
@@ -178,19 +173,18 @@ INLINE void add_strip(ChunkProducts (&products)[kChunks], const Weights (&later_
         s.add_products_to(products[n].keys, rows[n].b);
         earlier[n] = rounded<T>(s.d);
         if (n == kChunks - 1) break;
-        s.scale(parked.chunks[n].decay);
+        s.scale(parked.decays[n]);
         s.add_rows(parked.written[n], rows[n].u);
     }
     StripTile x = StripTile::of_recorded(exit);
     UNROLLED_FOR (int n = kChunks - 1; n >= 0; n--) {
         x.add_products_to(products[n].written, rows[n].u);
         UNROLLED_FOR (int i = 0; i < 8; i++)
-            parked.chunks[n].through[i / 2 % 2] +=
-                ptx::unpack_half<T>(earlier[n].values[i / 2], i % 2) * x.d[i];
+            products[n].through[i / 2 % 2] += ptx::unpack_half<T>(earlier[n].values[i / 2], i % 2) * x.d[i];
         if (n == 0) break;
-        x.scale(parked.chunks[n].decay);
+        x.scale(parked.decays[n]);
         x.add_rows(parked.later_queries[n - 1], rows[n].y);
-        x.add_rows(later_keys[n - 1], rows[n].b);
+        x.add_rows(parked.later_keys[n - 1], rows[n].b);
     }
 }
 

@@ -77,21 +77,21 @@ class _Blocks(NamedTuple):
     threads: int
     shared_bytes: int
     per_slot: int  # For each head.
-    sums_per_slot: int  # Rows of the gate's partial sums.
+    sum_parts: int  # Partial sums of the gate's gradients that a block leaves for each channel.
 
 
 def _by_spans(key_dim: int) -> _Blocks:
     chunks = key_dim // WARP
-    # In floats: the stages and what each thread parks, which outweigh what follows them, and the factors.
-    stages, parked = 2 * chunks * 3 * CHUNK * STRIP, 16 * (chunks - 1) + 4 * chunks + 4
-    shared_bytes = F32.itemsize * (stages + 2 * key_dim * parked + 5 * chunks * CHUNK)
+    # In floats: the rows and what each thread parks, which outweigh what follows them, and the factors.
+    rows, parked = chunks * 3 * CHUNK * STRIP, 24 * (chunks - 1) + 12
+    shared_bytes = F32.itemsize * (rows + 2 * key_dim * parked + 5 * chunks * CHUNK)
     options = {"kSharedBytes": shared_bytes}
-    return _Blocks("span_gradients", options, 2 * key_dim, shared_bytes, per_slot=1, sums_per_slot=2)
+    return _Blocks("span_gradients", options, 2 * key_dim, shared_bytes, per_slot=1, sum_parts=2)
 
 
 def _by_chunks(key_dim: int, tape: Tape) -> _Blocks:
     chunks = tape.options["kSpanChunks"]
-    return _Blocks("plain_gradients", {}, round_up(key_dim, WARP), 0, per_slot=chunks, sums_per_slot=chunks)
+    return _Blocks("plain_gradients", {}, round_up(key_dim, WARP), 0, per_slot=chunks, sum_parts=1)
 
 
 def _plan_gradients(
@@ -104,9 +104,10 @@ def _plan_gradients(
     blocks: _Blocks,
 ) -> None:
     key_dim, (heads, value_dim) = inputs.k.shape[-1], dy.shape[2:]
+    grid = tape.slots * blocks.per_slot * heads
     gate_sums = Tensor.absent(4, F32)
     if grads.A_log:
-        gate_sums = plan.empty((tape.slots * blocks.sums_per_slot, 2, heads, key_dim), F32)
+        gate_sums = plan.empty((2, blocks.sum_parts, grid, key_dim), F32)
     with _for_each_head(plan, grads.q, heads) as dq, _for_each_head(plan, grads.k, heads) as dk:
         kernel = Kernel(
             f"kda_backward/{blocks.name}.cuh",
@@ -118,7 +119,7 @@ def _plan_gradients(
         )
         plan.launch(
             kernel,
-            grid=tape.slots * blocks.per_slot * heads,
+            grid=grid,
             block=blocks.threads,
             shared_bytes=blocks.shared_bytes,
             inputs=chunk_inputs(inputs),
@@ -135,14 +136,15 @@ def _plan_gradients(
             value_dim=value_dim,
         )
     if grads.A_log and heads:
-        _plan_gate_sum(plan, grads.A_log, gate_sums[:, 1])
+        _plan_gate_sum(plan, grads.A_log, gate_sums[1])
     if grads.dt_bias and heads:
-        _plan_gate_sum(plan, grads.dt_bias, gate_sums[:, 0])
+        _plan_gate_sum(plan, grads.dt_bias, gate_sums[0])
 
 
 def _plan_gate_sum(plan: Plan, target: Tensor, partial: Tensor) -> None:
-    """target [H,K] or [H] = `partial` [rows,H,K] summed over its other axes."""
-    rows, heads, key_dim = partial.shape
+    """target [H,K] or [H] = `partial` [parts, rows * H, K] summed over the rest."""
+    heads, key_dim = target.shape[0], partial.shape[-1]
+    rows = partial.size // (heads * key_dim)
     by_channel = target if target.ndim == 2 else plan.empty((heads, key_dim), F32)
     plan_sum_rows(plan, by_channel.reshape(heads * key_dim), partial.reshape(rows, heads * key_dim))
     if target.ndim == 1:
