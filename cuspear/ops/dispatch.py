@@ -88,8 +88,8 @@ class Op:
                 facts.append(None)
             else:
                 data = array.data
-                addresses.append(data.ptr)
-                facts += array.shape, array.strides, array.dtype, data.ptr % VECTOR_BYTES, data.device_id
+                addresses.append(address := data.ptr)
+                facts += array.shape, array.strides, array.dtype, address % VECTOR_BYTES, data.device_id
         key = tuple(facts)
         try:
             prepared = _memo[key]

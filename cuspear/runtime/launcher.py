@@ -82,7 +82,8 @@ class _PreparedLaunch:
         start = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % MAP_ALIGNMENT
         ctypes.memmove(start, bytes(data), len(data))
         self._words = (ctypes.c_uint64 * (len(data) // 8)).from_address(start)
-        self._parameters = ctypes.c_void_p(start)
+        self._parameter_list = ctypes.c_void_p(start)
+        self._parameters = ctypes.addressof(self._parameter_list)
         self._pointers = [(at // 8, tensor.slot, tensor.offset) for at, tensor in launch.arguments.pointers]
         self._maps = []
         for at, tensor_map in launch.arguments.maps:
@@ -111,8 +112,7 @@ class _PreparedLaunch:
             checked(driver.cuTensorMapReplaceAddress(tensor_map, addresses[slot] + offset))
         if stream != self._stream:
             self._config.hStream = self._stream = stream
-        parameters = ctypes.addressof(self._parameters)
-        (status,) = driver.cuLaunchKernelEx(self._config, self.function.handle, parameters, 0)
+        (status,) = driver.cuLaunchKernelEx(self._config, self.function.handle, self._parameters, 0)
         if status:
             raise RuntimeError(f"launching {self.launch.unit.kernel} failed with {status.name}")
 
@@ -123,6 +123,10 @@ class Executable:
     def __init__(self, plan: Plan, results: Sequence[Tensor | None], device: int) -> None:
         self._cupy = libraries.cupy()
         self._device = device
+        # Looked up once, since a repeated call is to take only microseconds.
+        self._current_device = self._cupy.cuda.runtime.getDevice
+        self._current_stream = self._cupy.cuda.get_current_stream
+        self._allocate = self._cupy.ndarray
         self._buffers = [(buffer.shape, buffer.dtype) for buffer in plan.buffers]
         self._results = [None if tensor is None else tensor.slot - plan.input_count for tensor in results]
         self._lock = threading.Lock()
@@ -134,17 +138,18 @@ class Executable:
 
     def run(self, addresses: list[int]) -> list[Array]:
         """Launch on the current stream, given each input slot's address."""
-        cupy = self._cupy
         if not _thread.has_context:
             self._bind_context()
-        if cupy.cuda.runtime.getDevice() != self._device:
-            with cupy.cuda.Device(self._device):
+        if self._current_device() != self._device:
+            with self._cupy.cuda.Device(self._device):
                 return self.run(addresses)
 
         # Everything is allocated before the first launch, so running out of memory updates nothing.
-        buffers = [cupy.ndarray(shape, dtype) for shape, dtype in self._buffers]
-        addresses = addresses + [buffer.data.ptr for buffer in buffers]
-        stream = cupy.cuda.get_current_stream(self._device).ptr
+        buffers, addresses = [], addresses.copy()
+        for shape, dtype in self._buffers:
+            buffers.append(buffer := self._allocate(shape, dtype))
+            addresses.append(buffer.data.ptr)
+        stream = self._current_stream(self._device).ptr
         with self._lock:
             for launch in self._launches:
                 if not _thread.observers:

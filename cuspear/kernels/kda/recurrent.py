@@ -24,6 +24,7 @@ class Tile:
     key_warps: int
     column_warps: int
     column_lanes: int = 8
+    streams: int = 0
 
     @property
     def columns(self) -> int:
@@ -40,10 +41,12 @@ class Tile:
             "kKeyWarps": self.key_warps,
             "kWarps": self.key_warps * self.column_warps,
             "kStatePitch": _pitch(state),
+            "kStreams": self.streams,
         }
 
 
 TILE = Tile(key_warps=2, column_warps=2)
+BUSY_TILE = Tile(2, 2, 8, 0)  # For a step of so many heads that their states stream through L2.
 
 
 def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs) -> None:
@@ -56,7 +59,8 @@ def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs) -> None:
     packing = packing_fields(plan, inputs.cu_seqlens, batch, tokens)
     check_counts("kda", batch * tokens, packing["count"])
     jobs = heads * (packing["count"] + (inputs.cu_seqlens is not None))
-    tile = plan.target.pinned.get("kda_tile", TILE)
+    is_busy = tokens == 1 and jobs >= 8 * plan.target.sm_count
+    tile = plan.target.pinned.get("kda_tile", BUSY_TILE if is_busy else TILE)
     slices = ceil_div(value_dim, tile.columns)
 
     kernel = Kernel(
