@@ -47,8 +47,9 @@ struct Portable {
                     UNROLLED_FOR (auto& fragment : b) fragment[r] = ptx::round_to_tf32(fragment[r]);
                 }
             }
-            UNROLLED_FOR (int i = 0; i < kStrips; i++) {
-                UNROLLED_FOR (int j = 0; j < 2 * kPairsOfB; j++) {
+            UNROLLED_FOR (int j = 0; j < 2 * kPairsOfB; j++) {
+                UNROLLED_FOR (int along = 0; along < kStrips; along++) {
+                    const int i = j % 2 ? kStrips - 1 - along : along;  // To and fro, reusing an operand.
                     ptx::mma<T>(strips[i].d + 4 * j, a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
                 }
             }
@@ -133,7 +134,7 @@ __global__ void __launch_bounds__(128, 2) portable(const __grid_constant__ Porta
             // After the last step this reads a stale stage, and nothing uses the result.
             fragments[(slice + 1) % 2].load(stages[current], (slice + 1) % kSlices, warp);
             if (slice == 0) Block::template load_a<whole>(stages[spare], args, job, step + kStages - 1);
-            if (slice == 1) Block::template load_b<whole>(stages[spare], args, job, step + kStages - 1);
+            if (slice == 2) Block::template load_b<whole>(stages[spare], args, job, step + kStages - 1);
             fragments[slice % 2].multiply(strips);
         }
     };

@@ -14,7 +14,6 @@ namespace cuspear::kda {
 
 // Options: kKeyDim; kColumnLanes, kKeyWarps and kWarps in all; kStatePitch, the distance between rows that
 // are whole 16-byte runs, or 0 for any other layout. As a constant it makes each address an immediate offset.
-// Bits 1 and 2 of kStreams mark the state's loads and stores as the first to leave L2.
 template <class C>
 struct StateTile {
     static constexpr int kRun = 4;  // Columns of a thread, and keys that it reads from shared memory at once.
@@ -40,23 +39,12 @@ struct StateTile {
 
     // `state` is the address of this thread's first column at key 0; `columns` exist from there on.
     INLINE void load(const float* state, i64 key_stride, i64 column_stride, int columns) {
-        for_each_access(state, key_stride, column_stride, columns, [](float* held, const float* address) {
-            if constexpr (kDense && C::kStreams & 1) {
-                const float4 run = __ldcs(reinterpret_cast<const float4*>(address));
-                held[0] = run.x, held[1] = run.y, held[2] = run.z, held[3] = run.w;
-            } else {
-                load_run<kAccess>(held, address);
-            }
-        });
+        for_each_access(state, key_stride, column_stride, columns,
+                        [](float* held, const float* address) { load_run<kAccess>(held, address); });
     }
     INLINE void store(float* state, i64 key_stride, i64 column_stride, int columns) {
-        for_each_access(state, key_stride, column_stride, columns, [](float* held, float* address) {
-            if constexpr (kDense && C::kStreams & 2) {
-                __stcs(reinterpret_cast<float4*>(address), {held[0], held[1], held[2], held[3]});
-            } else {
-                store_run<kAccess>(address, held);
-            }
-        });
+        for_each_access(state, key_stride, column_stride, columns,
+                        [](float* held, float* address) { store_run<kAccess>(address, held); });
     }
 
     // By the whole thread block. The norms of q and k are applied to the sums.

@@ -24,7 +24,6 @@ class Tile:
     key_warps: int
     column_warps: int
     column_lanes: int = 8
-    streams: int = 0
 
     @property
     def columns(self) -> int:
@@ -41,12 +40,12 @@ class Tile:
             "kKeyWarps": self.key_warps,
             "kWarps": self.key_warps * self.column_warps,
             "kStatePitch": _pitch(state),
-            "kStreams": self.streams,
         }
 
 
 TILE = Tile(key_warps=2, column_warps=2)
-BUSY_TILE = Tile(2, 2, 8, 0)  # For a step of so many heads that their states stream through L2.
+# For a step of so many heads that memory is the limit. Whole rows keep each block's traffic in one run.
+BUSY_TILE = Tile(key_warps=4, column_warps=1, column_lanes=32)
 
 
 def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs) -> None:
