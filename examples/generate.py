@@ -1,4 +1,4 @@
-"""Complete each PROMPT with a Llama-family model. Needs: pip install 'cuspear[models]'."""
+"""Complete each PROMPT with a Llama-family model. Needs the extra `models`."""
 
 import click
 import tokenizers

@@ -1,4 +1,4 @@
-"""Search sentences by their meaning, with all-MiniLM-L6-v2. Needs `pip install 'cuspear[models]'`."""
+"""Search sentences by their meaning, with all-MiniLM-L6-v2. Needs the extra `models`."""
 
 from typing import TextIO
 

@@ -1,7 +1,7 @@
 """Train byte-level language models on TEXT, one for each mix of layers, and compare them.
 
 TEXT is any file; without one, it is Python's own documentation. Its last tenth is held out. The defaults are
-small on the CPU and larger on a GPU. The plot needs: pip install 'cuspear[plot]'
+small on the CPU and larger on a GPU. The plot needs the extra `plot`.
 """
 
 import math

@@ -196,5 +196,5 @@ def test_without_the_extra_a_folder_loads_and_the_rest_says_what_to_install(monk
         monkeypatch.setitem(sys.modules, module, None)
     model = load(DATA / "sam")
     for call in (lambda: load("owner/model"), lambda: model.embed(np.zeros((8, 8)))):
-        with pytest.raises(ImportError, match=r"pip install 'cuspear\[models\]'"):
+        with pytest.raises(ImportError, match=r'pip install "\.\[models\]"'):
             call()

@@ -9,4 +9,6 @@ def library(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"cannot import {module} ({error}); run: pip install 'cuspear[models]'") from error
+        raise ImportError(
+            f'cannot import {module} ({error}): pip install ".[models]" in a checkout'
+        ) from error
