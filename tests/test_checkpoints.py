@@ -198,3 +198,9 @@ def test_without_the_extra_a_folder_loads_and_the_rest_says_what_to_install(monk
     for call in (lambda: load("owner/model"), lambda: model.embed(np.zeros((8, 8)))):
         with pytest.raises(ImportError, match=r'pip install "\.\[models\]"'):
             call()
+
+
+def test_the_first_argument_has_its_documented_name():
+    assert SamEncoder.from_pretrained(folder_or_hub_id=DATA / "sam", device="cpu").device == "cpu"
+    with pytest.raises(TypeError, match="folder_or_hub_id must be"):
+        SamEncoder.from_pretrained(None, device="cpu")

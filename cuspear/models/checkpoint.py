@@ -30,11 +30,15 @@ class Checkpoint:
 
     def __init__(self, source: Source) -> None:
         if not isinstance(source, str | os.PathLike):
-            raise TypeError(f"source must be a folder or a Hugging Face id, got {type(source).__name__}")
+            raise TypeError(
+                f"folder_or_hub_id must be a folder or a Hugging Face id, got {type(source).__name__}"
+            )
         self.source, path = os.fspath(source), Path(source).expanduser()
         self.folder = path.resolve() if path.is_dir() else None
         if path.is_file():
-            raise ValueError(f"source must be the folder that holds config.json, got the file {path}")
+            raise ValueError(
+                f"folder_or_hub_id must be the folder that holds config.json, got the file {path}"
+            )
         if not self.folder and not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
             raise FileNotFoundError(f"there is no folder {path}")
         self._downloads: dict[str, Path | None] = {}  # The hub is asked even about a cached file.

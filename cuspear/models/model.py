@@ -27,7 +27,7 @@ class Model(Layer):
 
     @classmethod
     def from_pretrained(
-        cls, source: Source, *, dtype: Any = BF16, device: str | None = None, **options: Any
+        cls, folder_or_hub_id: Source, *, dtype: Any = BF16, device: str | None = None, **options: Any
     ) -> Self:
         """Load config.json and the safetensors weights of a folder or a Hugging Face id.
 
@@ -35,7 +35,7 @@ class Model(Layer):
         """
         with checks.blaming(f"{cls.__name__}.from_pretrained"):
             placement = {"dtype": float_type(dtype), "device": resolve_device(device)}
-            checkpoint = Checkpoint(source)
+            checkpoint = Checkpoint(folder_or_hub_id)
             arguments = cls._arguments(checkpoint.config, **options)
             with drawing(nothing_drawn):
                 model = cls(**arguments, **placement)
