@@ -102,7 +102,11 @@ def _is_real(dtype: DType) -> bool:
 
 
 def _real_type(dtype: Any) -> DType:
-    if dtype is None or not _is_real(np.dtype(dtype)):  # NumPy would read None as float64.
+    try:
+        is_real = dtype is not None and _is_real(np.dtype(dtype))  # NumPy would read None as float64.
+    except TypeError:
+        is_real = False
+    if not is_real:
         raise TypeError(f"dtype must be a floating, integer or bool type, got {dtype!r}")
     return np.dtype(np.dtype(dtype).type)  # In the machine's byte order.
 

@@ -119,3 +119,8 @@ def test_asnumpy_widens_only_bfloat16_and_only_by_default(device):
     assert cs.asnumpy(ones).sum() == 1000
     assert cs.asnumpy(ones, dtype=cs.bfloat16).dtype == BF16
     assert cs.asnumpy(put(device, [1], F16)).dtype == F16
+
+
+def test_an_unknown_dtype_is_named():
+    with pytest.raises(TypeError, match=r"^zeros: dtype must be .* got 'bf16'"):
+        cs.zeros(2, dtype="bf16", device="cpu")

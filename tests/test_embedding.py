@@ -71,3 +71,8 @@ def test_an_id_on_the_gpu_that_names_no_row_gives_nan_and_no_gradient():
 def test_bad_ids_on_the_host_are_refused(device, ids, error, message):
     with pytest.raises(error, match=f"^Embedding: {message}"):
         cs.nn.Embedding(4, 8, device=device)(ids)
+
+
+def test_ragged_ids_are_named():
+    with pytest.raises(ValueError, match="the rows of ids must be equally long"):
+        cs.nn.Embedding(4, 4, device="cpu")([[1, 2], [3]])

@@ -1,5 +1,6 @@
 """save and load."""
 
+import json
 import os
 
 import numpy as np
@@ -49,6 +50,10 @@ def test_bad_paths_are_named(path):
         cs.load(path)
     with pytest.raises(ValueError, match="got the folder"):
         cs.load(path.parent)
+    with pytest.raises(ValueError, match=r"^save: path .* got the folder"):
+        cs.save({}, path.parent)
+    with pytest.raises(TypeError, match=r"^load: path must be"):
+        cs.load(None)
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         cs.save({}, path / "inner.safetensors")
 
@@ -58,6 +63,7 @@ def test_bad_paths_are_named(path):
     [
         (np.ones(2), TypeError, "tensors must be a dict"),
         ({"x": np.ones(2), "y": [1, 2]}, TypeError, "y must be a NumPy, CuPy or other DLPack array"),
+        ({"z": np.ones(2, complex)}, TypeError, "z must hold bools, integers or floats.*got complex128"),
         ({1: np.ones(2)}, ValueError, "a name must be a string"),
         ({"__metadata__": np.ones(2)}, ValueError, "a name must be a string other than"),
     ],
@@ -79,3 +85,10 @@ def test_full_disk_keeps_the_old_file_and_leaves_no_draft(path, monkeypatch):
         cs.save({"new": np.ones(2)}, path)
     assert list(cs.load(path)) == ["old"]
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_tensor_of_8_bit_floats_is_named(path):
+    header = json.dumps({"w": {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [0, 2]}}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(2))
+    with pytest.raises(ValueError, match=r"^load: w in .* got F8_E4M3"):
+        cs.load(path)

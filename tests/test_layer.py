@@ -204,3 +204,11 @@ def test_linear_and_its_gradients(device, bias):
 def test_linear_refuses_bad_sizes():
     with pytest.raises(ValueError, match="Linear: out_features must be at least 1, got 0"):
         cs.nn.Linear(4, 0, device="cpu")
+
+
+def test_names_and_prefix_must_be_strings():
+    layer = cs.nn.Linear(2, 2, device="cpu")
+    with pytest.raises(TypeError, match="prefix must be a string, got None"):
+        layer.load_state_dict(layer.state_dict(), prefix=None)
+    with pytest.raises(TypeError, match="each name in tensors must be a string, got 0"):
+        layer.load_state_dict({0: layer.weight})

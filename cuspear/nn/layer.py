@@ -68,6 +68,10 @@ class Layer:
         with checks.blaming(f"{type(self).__name__}.load_state_dict"):
             if not isinstance(tensors, Mapping):
                 raise TypeError(f"tensors must be a dict of arrays by name, got {type(tensors).__name__}")
+            if not isinstance(prefix, str):
+                raise TypeError(f"prefix must be a string, got {prefix!r}")
+            if strays := [name for name in tensors if not isinstance(name, str)]:
+                raise TypeError(f"each name in tensors must be a string, got {strays[0]!r}")
             tensors = self._respelled(tensors, prefix)
             targets = {prefix + name: view for name, view in self.state_dict().items()}
             if strict:

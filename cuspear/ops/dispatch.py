@@ -180,7 +180,12 @@ class Op:
         if value is None:
             return None
         if name in self.indices and isinstance(value, list | tuple | range):
-            return np.asarray(value) if len(value) else np.zeros(0, np.int32)
+            try:
+                return np.asarray(value) if len(value) else np.zeros(0, np.int32)
+            except ValueError as error:
+                raise ValueError(
+                    f"{self.name}: the rows of {name} must be equally long, got {value!r:.80}"
+                ) from error
         return memory.adopt(value, f"{self.name}: {name}")
 
     def _device(self, arrays: Arrays, out: Array) -> str:
