@@ -80,7 +80,7 @@ class AdamW:
             if grads.keys() != self._names.keys():
                 _check_names(self._names, list(grads))
             if _places(self._model) != self._places:
-                raise ValueError("the model's arrays have been replaced, as `to` does; make a new AdamW")
+                raise ValueError("the model's arrays have been replaced, by `to` or a copy; make a new AdamW")
         state, rate = self._state, self._rate if lr is None else lr
         return adamw(self._parameters, grads, state.whole, state.step, rate, self._settings)
 
