@@ -4,7 +4,7 @@
 #pragma once
 #include "common/activation.cuh"
 #include "common/pack.cuh"
-#include "ptx/logarithm.cuh"
+#include "ptx/math.cuh"
 
 namespace cuspear::kda {
 

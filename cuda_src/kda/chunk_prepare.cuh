@@ -5,7 +5,6 @@
 #include "kda/activations.cuh"
 #include "kda/chunk_scores.cuh"
 #include "ptx/address.cuh"
-#include "ptx/prefetch.cuh"
 
 namespace cuspear::kda {
 

@@ -12,9 +12,9 @@
 #pragma once
 #include "common/activation.cuh"
 #include "norm/row.cuh"
+#include "ptx/address.cuh"
 #include "ptx/grid.cuh"
-#include "ptx/logarithm.cuh"
-#include "ptx/prefetch.cuh"
+#include "ptx/math.cuh"
 
 namespace cuspear::norm {
 

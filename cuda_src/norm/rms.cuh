@@ -5,7 +5,7 @@
 #include "common/activation.cuh"
 #include "norm/row.cuh"
 #include "ptx/grid.cuh"
-#include "ptx/logarithm.cuh"
+#include "ptx/math.cuh"
 
 namespace cuspear::norm {
 

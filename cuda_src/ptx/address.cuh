@@ -28,6 +28,10 @@ INLINE T* computed_now(T* pointer) {
     return pointer;
 }
 
+constexpr int kCacheLineBytes = 128;
+
+INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 }  // namespace cuspear::ptx

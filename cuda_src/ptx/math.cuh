@@ -16,6 +16,19 @@ INLINE float reciprocal(float x) {
     return y;
 }
 
+// Near 1 the error is 2^-22 absolute, not relative.
+INLINE float log2(float x) {
+    float y;
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+INLINE float reciprocal_root(float x) {
+    float y;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
 // Unlike fminf, NaN if either is.
 INLINE float min_or_nan(float a, float b) {
     float least;

@@ -5,7 +5,7 @@
 #pragma once
 #include "norm/row.cuh"
 #include "ptx/grid.cuh"
-#include "ptx/logarithm.cuh"
+#include "ptx/math.cuh"
 
 namespace cuspear::residual {
 

@@ -8,7 +8,7 @@
 #pragma once
 #include "common/group_sum.cuh"
 #include "ptx/grid.cuh"
-#include "ptx/logarithm.cuh"
+#include "ptx/math.cuh"
 #include "rope/rotary.cuh"
 
 namespace cuspear::tower {
