@@ -1,17 +1,15 @@
-"""The launches of the GEMM kernels, for a Product with two batch axes whose operands suit them."""
+"""The launches of the Hopper, few-row and finishing kernels, for a Product whose operands suit them."""
 
 from dataclasses import replace
-from typing import Any
 
 from cuspear.kernels.gemm.product import Product, as_stored, is_transposed, without_repeats
-from cuspear.kernels.gemm.tiling import FP32_STEP, STEP_BYTES, Tile, schedule_fields, stages_addend
+from cuspear.kernels.gemm.tiling import STEP_BYTES, Tile, schedule_fields, stages_addend, tile_options
 from cuspear.kernels.tiles import WARPGROUP, panel_map, strip_store_map
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import TensorMap
 
-PORTABLE_SHARED_BYTES = 96 * 1024  # Two blocks fit on an SM of an A100 or H100.
 FINISH_THREADS = 128
 FEW_ROWS_WARPS = 8
 
@@ -40,7 +38,7 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
         Kernel(
             "gemm/hopper.cuh",
             "gemm::hopper_paired" if tile.cluster > 1 else "gemm::hopper",
-            **_tile_options(product, tile, most_run=2),
+            **tile_options(product, tile, most_run=2),
             kConsumers=consumers,
             kTakeTurns=tile.take_turns,
             kClusterM=tile.cluster_m,
@@ -61,20 +59,6 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
         follows=follows,
         stage_bytes=(a_rows + tile.n) * STEP_BYTES,
     )
-
-
-def portable(plan: Plan, product: Product, tile: Tile) -> None:
-    options = _tile_options(product, tile, most_run=2)
-    kernel = Kernel("gemm/portable.cuh", "gemm::portable", **options, kSharedBytes=PORTABLE_SHARED_BYTES)
-    a, b = as_stored(product.a), as_stored(product.b)
-    _launch_block_per_job(plan, kernel, 128, PORTABLE_SHARED_BYTES, a, b, product, tile)
-
-
-def fp32(plan: Plan, product: Product, tile: Tile) -> None:
-    shared_bytes = 3 * FP32_STEP * (tile.m + tile.n + 8) * 4  # Three stages, with padded rows.
-    options = _tile_options(product, tile, most_run=4)
-    kernel = Kernel("gemm/fp32.cuh", "gemm::fp32", **options, kSharedBytes=shared_bytes)
-    _launch_block_per_job(plan, kernel, 256, shared_bytes, product.a, product.b, product, tile)
 
 
 def few_rows(plan: Plan, product: Product, tile: Tile) -> None:
@@ -107,29 +91,3 @@ def finish(plan: Plan, product: Product, parts: Tensor) -> None:
         outer=outer,
         inner=inner,
     )
-
-
-def _tile_options(product: Product, tile: Tile, most_run: int) -> dict[str, Any]:
-    return {
-        "T": product.a.dtype,
-        "kTileM": tile.m,
-        "kTileN": tile.n,
-        "kTransposedA": is_transposed(product.a),
-        "kTransposedB": is_transposed(product.b),
-        **product.epilogue_options(most_run),
-    }
-
-
-def _launch_block_per_job(
-    plan: Plan,
-    kernel: Kernel,
-    threads: int,
-    shared_bytes: int,
-    a: Tensor,
-    b: Tensor,
-    product: Product,
-    tile: Tile,
-) -> None:
-    schedule = schedule_fields(tile, product)
-    fields = {"a": a, "b": b, "epilogue": product.epilogue_fields(), "schedule": schedule, "k": product.k}
-    plan.launch(kernel, grid=schedule["jobs"], block=threads, shared_bytes=shared_bytes, **fields)

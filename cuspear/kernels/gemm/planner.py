@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from cuspear.dtypes import DType
 from cuspear.kernels.copy import empty_aligned, staged_output
-from cuspear.kernels.gemm import launches, layout
+from cuspear.kernels.gemm import launches, layout, portable
 from cuspear.kernels.gemm.product import Product
 from cuspear.kernels.gemm.tiling import FEW_ROWS, choose_tile, kernel_name
 from cuspear.runtime.plan import Plan
@@ -56,7 +56,7 @@ def plan_product(plan: Plan, product: Product) -> None:
     if product.uses_tensor_cores:
         product = layout.with_tensor_core_operands(plan, product)
     tile = choose_tile(product, plan.target)
-    launch = {"hopper": launches.hopper, "portable": launches.portable, "fp32": launches.fp32}
+    launch = {"hopper": launches.hopper, "portable": portable.mma, "fp32": portable.fp32}
     multiply = launches.few_rows if tile == FEW_ROWS else launch[kernel_name(product, plan.target)]
     if tile.splits == 1:
         multiply(plan, product, tile)

@@ -126,6 +126,17 @@ def schedule_fields(tile: Tile, product: Product) -> dict[str, Any]:
     }
 
 
+def tile_options(product: Product, tile: Tile, most_run: int) -> dict[str, Any]:
+    return {
+        "T": product.a.dtype,
+        "kTileM": tile.m,
+        "kTileN": tile.n,
+        "kTransposedA": is_transposed(product.a),
+        "kTransposedB": is_transposed(product.b),
+        **product.epilogue_options(most_run),
+    }
+
+
 def _has_few_rows(product: Product) -> bool:
     runs_along_k = not is_transposed(product.a) and not is_transposed(product.b) and product.k % 8 == 0
     return (
