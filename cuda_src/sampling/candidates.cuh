@@ -4,11 +4,11 @@
 // is the same search as greedy decoding. The noise is a hash of (seed, count, id): nothing is carried from
 // one token to the next, and how a row is split does not matter.
 //
-// One block per part of a row. Options: T; kThreads; kPerThread; kNoisy.
+// One block per part of a row. Options: kNoisy, and those of part.cuh and tally.cuh.
 #pragma once
-#include "common/pack.cuh"
 #include "ptx/grid.cuh"
-#include "sampling/ranks.cuh"
+#include "sampling/part.cuh"
+#include "sampling/tally.cuh"
 
 namespace cuspear::sampling {
 
@@ -29,7 +29,7 @@ INLINE float gumbel(u64 bits) {
 template <class C>
 struct CandidatesArgs {
     View<const typename C::T, 2> logits;
-    View<const u32, 1> cutoffs;  // The lowest rank that may be drawn. Optional.
+    Round<C> last_round;  // Of the search for the lowest rank that may be drawn.
     View<const i64, 1> seeds;
     View<const int, 1> counts;
     View<u64, 2> best;  // [row, part]
@@ -40,27 +40,21 @@ struct CandidatesArgs {
 template <class C>
 __global__ void __launch_bounds__(C::kThreads) candidates(const __grid_constant__ CandidatesArgs<C> args) {
     ptx::wait_for_previous_launch();
-    const int row = blockIdx.x, part = blockIdx.y;
-    const int first = part * C::kThreads * C::kPerThread + threadIdx.x;
-    float logits[C::kPerThread];
-    UNROLLED_FOR (int i = 0; i < C::kPerThread; i++) {
-        const int id = first + i * C::kThreads;
-        logits[i] = id < args.vocab_size ? convert<float>(*args.logits.at(row, id)) : quiet_nan();
-    }
-
-    const u32 cutoff = args.cutoffs ? *args.cutoffs.at(row) : 0;
+    const int row = blockIdx.x;
+    const Part<C> part(args.logits, args.vocab_size);
     const u64 stream = C::kNoisy ? split_mix(*args.seeds.at(row), *args.counts.at(row)) : 0;
+    const u32 cutoff = C::kNoisy ? args.last_round.outcome().found : 0;
     u64 best = 0;
     UNROLLED_FOR (int i = 0; i < C::kPerThread; i++) {
-        const int id = first + i * C::kThreads;
-        float score = tidied(logits[i]);
+        const int id = part.id(i);
+        float score = part.logit(i);
         if (rank_of(score) < cutoff) continue;
         if constexpr (C::kNoisy)
             score = score * args.logit_scale + gumbel(split_mix(stream, id)) * args.noise_scale;
         best = max(best, candidate(score, id));
     }
     best = block_max<C::kThreads>(best);
-    if (threadIdx.x == 0) *args.best.at(row, part) = best;
+    if (threadIdx.x == 0) *args.best.at(row, blockIdx.y) = best;
 }
 
 }  // namespace cuspear::sampling

@@ -70,8 +70,11 @@ FAMILY = Family(
         _random(BF16, 12, 43, mean=-5.0, temperature=2.0, top_k=3),
         _random(F16, 12, 100, temperature=5.0, top_k=6, top_p=0.6),
         _random(F32, 8, 261, mean=-9.0, temperature=1.5, top_p=0.02),
+        _random(F32, 6, 20011, temperature=4.0, top_k=9000, top_p=0.95),
+        _random(F16, 6, 9001, mean=-90.0, temperature=1.0, top_k=2),  # All share their first digit.
         _odd(),
         _odd(temperature=1.0),
+        _odd(temperature=1.0, top_k=4, top_p=0.9),
         _odd(temperature=1e-30, top_k=3, top_p=1e-50),
     ],
 )
