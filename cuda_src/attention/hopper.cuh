@@ -17,7 +17,8 @@ namespace cuspear::attention {
 
 template <class C>
 struct HopperArgs {
-    TensorMap q, k, v;  // [batch, head, token, channel]
+    TensorMap q;     // [batch, token, head, channel], so that a box can hold several heads of each token.
+    TensorMap k, v;  // [batch, head, token, channel]
     Problem<C> problem;
     // A block takes every gridDim.x-th share of the work. A share is one tile or, if `mirrored`, tile i from
     // the end and tile i from the start, which under a causal mask always come to the same number of keys.
@@ -31,6 +32,7 @@ struct Hopper {
     static constexpr int kConsumers = C::kRows / 64, kThreads = (1 + kConsumers) * ptx::kWarpgroupSize;
     static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32,
                          kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+    static constexpr int kStep = Problem<C>::kStep;
     static constexpr int kTurnBarrier = 1;  // And those after it: a consumer may start its products.
     static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <=
                   65536 / kThreads / 8 * 8 * (1 + kConsumers));
@@ -57,7 +59,7 @@ struct Hopper {
             int rest = share;
             const int from_start = args.shares_per_head.split_off(rest),
                       from_end = args.tiles - 1 - from_start;
-            const Job job = args.problem.job(second ? from_start : from_end, rest);
+            const Job job = args.problem.template job<true>(second ? from_start : from_end, rest);
             second = args.mirrored && !second && from_start < from_end;
             if (!second) share += gridDim.x;
             if (job.rows > 0) visit(job);
@@ -73,23 +75,28 @@ struct Hopper {
     }
 
     static INLINE ptx::Corner key_corner(const Job& job, int step) {
-        return {job.key_batch, job.key_head, job.key_offset + job.first_key + step * C::kKeys, 0};
+        return {job.key_batch, job.key_head, job.key_offset + job.first_key + step * kStep, 0};
     }
 
-    // By one thread.
+    // By one warp.
     INLINE void load_queries_and_keys() const {
         typename QueryRing::Cursor q_at;
         typename KeyRing::Cursor at;
         for_each_job([&](const Job& job) {
+            const Query first = args.problem.query(job, 0);
 #pragma unroll 1
             for (int step = 0; step < job.steps; step++, at.next()) {
-                load(shared.k[at.stage], args.k, key_corner(job, step),
-                     shared.k_ring.acquire(at, sizeof(shared.k[0])));
-                if (step > 0) continue;
-                const ptx::Corner corner = {job.batch, job.first_head, job.query_offset + job.first_row, 0};
-                load(shared.q[q_at.stage], args.q, corner, shared.q_ring.acquire(q_at, sizeof(shared.q[0])));
-                q_at.next();
+                if (ptx::elect_one()) {
+                    load(shared.k[at.stage], args.k, key_corner(job, step),
+                         shared.k_ring.acquire(at, sizeof(shared.k[0])));
+                    if (step == 0) {
+                        load(shared.q[q_at.stage], args.q, {first.batch, first.token, first.head, 0},
+                             shared.q_ring.acquire(q_at, sizeof(shared.q[0])));
+                    }
+                }
+                __syncwarp();
             }
+            if (job.steps > 0) q_at.next();
         });
     }
 
@@ -102,7 +109,7 @@ struct Hopper {
 #pragma unroll 1
             for (int step = 0; step < job.steps; step++, at.next()) {
                 auto& tile = shared.v[at.stage];
-                const int keys = job.keys - job.first_key - step * C::kKeys;
+                const int keys = job.keys - job.first_key - step * kStep;
                 const bool is_ragged = ends_early && keys < C::kKeys;
                 ptx::Barrier& landed = is_ragged ? shared.ragged_v : shared.v_ring.full[at.stage];
                 shared.v_ring.wait_until_empty(at);
@@ -140,7 +147,8 @@ struct Hopper {
             UNROLLED_FOR (int slice = 0; slice < C::kDim / 16; slice++) {
                 ptx::Wgmma<C::kKeys>::template from_shared<T, false, false>(
                     s, shared.q[q_at.stage].template descriptor<false>(64 * me, slice),
-                    shared.k[k_at.stage].template descriptor<false>(0, slice), slice > 0);
+                    shared.k[k_at.stage].template descriptor<false>(0, slice),
+                    slice > 0 || StripScores<C>::kPresetsDots);
             }
             ptx::wgmma_commit();
         }
@@ -175,8 +183,8 @@ struct Hopper {
             UNROLLED_FOR (int i = 0; i < C::kKeys / 4; i++) p[i] = ptx::pack_pair<T>(s[2 * i], s[2 * i + 1]);
         }
 
-        INLINE void attend(Strip<C>& strip, const Job& job) {
-            strip.start_tile(job.first_key);
+        INLINE void attend(Strip<C>& strip, const Job& job, int steps) {
+            strip.scores.start_tile(s, job.first_key);
             shared.q_ring.wait_until_full(q_at);
             shared.k_ring.wait_until_full(k_at);
             start_scores();
@@ -184,9 +192,10 @@ struct Hopper {
             strip.weigh(s, job.first_key);
             round_weights();
 #pragma unroll 1
-            for (int step = 1; step < job.steps; step++) {
-                const int first_key = job.first_key + step * C::kKeys;
-                strip.start_tile(first_key);
+            for (int step = 1; step < steps; step++) {
+                const int first_key = job.first_key + step * kStep;
+                strip.scores.start_tile(s, first_key);
+                ptx::pin(s);  // Whatever presets them is done before the turn.
                 shared.k_ring.wait_until_full(k_at);
                 wait_for_turn();
                 start_scores();
@@ -203,6 +212,24 @@ struct Hopper {
             start_values(strip);
             finish_values(strip);
         }
+
+        // Keeps up with the rings and the turns, through the job's steps that its own rows do not need.
+        INLINE void stand_by(const Job& job, int step) {
+            if (step == 0 && job.steps > 0) pass_over(shared.q_ring, q_at);
+#pragma unroll 1
+            for (; step < job.steps; step++) {
+                if (step > 0) wait_for_turn(), pass_turn();
+                pass_over(shared.k_ring, k_at);
+                pass_over(shared.v_ring, v_at);
+            }
+        }
+        template <class AnyRing>
+        static INLINE void pass_over(AnyRing& ring, typename AnyRing::Cursor& at) {
+            ring.wait_until_full(at);
+            __syncwarp();
+            ring.release(at.stage);
+            at.next();
+        }
     };
 
     // `warp` counts from the first consumer warp.
@@ -210,8 +237,10 @@ struct Hopper {
         Consumer consumer = {shared, warp / 4};
         if (consumer.me == kConsumers - 1) consumer.pass_turn();
         for_each_job([&](const Job& job) {
-            Strip<C> strip(args.problem, job, 16 * warp);
-            if (job.steps > 0) consumer.attend(strip, job);
+            Strip<C> strip(args.problem, job, 16 * warp, &shared + 1);
+            const int steps = args.problem.steps_of_rows(job, 64 * consumer.me, 64);
+            if (steps > 0) consumer.attend(strip, job, steps);
+            consumer.stand_by(job, steps);
             strip.store();
         });
         if (consumer.me == 0) consumer.wait_for_turn();  // Leaves no barrier half passed.
@@ -221,7 +250,7 @@ struct Hopper {
 template <class C>
 __global__ void __launch_bounds__(Hopper<C>::kThreads, 1) hopper(const __grid_constant__ HopperArgs<C> args) {
     using Block = Hopper<C>;
-    auto& shared = dynamic_shared<typename Block::Shared, C::kSharedBytes>();
+    auto& shared = dynamic_shared<typename Block::Shared, C::kSharedBytes - Strip<C>::kScratchBytes>();
     const Block block = {args, shared};
     const int warp = ptx::warp();
     if (threadIdx.x == 0) {
@@ -240,7 +269,7 @@ __global__ void __launch_bounds__(Hopper<C>::kThreads, 1) hopper(const __grid_co
 
     if (warp < 4) {
         ptx::shrink_registers<Block::kProducerRegisters>();
-        if (warp == 0 && ptx::elect_one()) block.load_queries_and_keys();
+        if (warp == 0) block.load_queries_and_keys();
         if (warp == 1) block.load_values();
     } else {
         ptx::grow_registers<Block::kConsumerRegisters>();

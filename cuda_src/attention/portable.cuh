@@ -1,5 +1,6 @@
 // out = softmax(score(q k')) v for sm_80 and newer, a block for each job. It also serves float on every
-// card, and decoding, where blocks of one warp stream the cache. cp.async keeps kStages - 1 key tiles ahead.
+// card, and short sequences. cp.async keeps kStages - 1 key tiles ahead. With one stage, which leaves room
+// for larger tiles, k and v take turns instead: each arrives during the other's product.
 //
 // Options: those of problem.cuh; kWarps, kStages, kHoldsQueries, kSharedBytes.
 #pragma once
@@ -12,7 +13,10 @@ template <class C>
 struct PortableArgs {
     View<const typename C::T, 4> q, k, v;  // [batch, head, token, channel], with 16-byte aligned rows.
     Problem<C> problem;
-    Divisor tiles;
+    // Blocks take the tiles of a band of heads from the last to the first. Under a causal mask that is the
+    // longest first, so that the short ones fill the gaps at the end.
+    Divisor band, tiles;
+    int repeats;  // Of each tile: splits x heads x batch.
 };
 
 template <class C>
@@ -21,10 +25,11 @@ struct Portable {
     static constexpr int kThreads = C::kWarps * kWarpSize, kStrips = C::kRows / (16 * C::kWarps);
     static constexpr int kPanel = C::kDim == 32 ? 32 : 128 / sizeof(T),
                          kColumns = ceil_div(C::kDim, kPanel) * kPanel;
-    using Products = Either<kIsHalf<T>, TensorCoreProducts<C, kStrips>, FloatProducts<C>>;
+    using Products = Either<kIsHalf<T>, TensorCoreProducts<C, kStrips>, FloatProducts<C, kStrips>>;
+    using KeyTile = SharedTile<T, C::kKeys, kColumns>;
     struct Shared {
         SharedTile<T, C::kRows, kColumns> q;
-        SharedTile<T, C::kKeys, kColumns> k[C::kStages], v[C::kStages];
+        KeyTile k[C::kStages], v[C::kStages];
     };
 
     const PortableArgs<C>& args;
@@ -43,56 +48,80 @@ struct Portable {
     }
 
     // Keys past the sequence's end become zeros.
-    INLINE void load_keys(int step, int stage) const {
-        const int first = job.first_key + step * C::kKeys, keys = job.keys - first, dim = args.problem.dim;
-        const auto load = [&](auto whole) {
+    template <bool kLoadsKeys = true, bool kLoadsValues = true>
+    INLINE void load(int step, int stage) const {
+        const int first = job.first_key + step * Problem<C>::kStep, keys = job.keys - first,
+                  dim = args.problem.dim;
+        const auto copy = [&](auto whole) {
             const int token = job.key_offset + first;
-            shared.k[stage].template copy_async<kThreads, whole>(
-                args.k.at(job.key_batch, job.key_head, token), args.k.stride[2], keys, dim);
-            shared.v[stage].template copy_async<kThreads, whole>(
-                args.v.at(job.key_batch, job.key_head, token), args.v.stride[2], keys, dim);
+            if constexpr (kLoadsKeys)
+                shared.k[stage].template copy_async<kThreads, whole>(
+                    args.k.at(job.key_batch, job.key_head, token), args.k.stride[2], keys, dim);
+            if constexpr (kLoadsValues)
+                shared.v[stage].template copy_async<kThreads, whole>(
+                    args.v.at(job.key_batch, job.key_head, token), args.v.stride[2], keys, dim);
         };
         if (step < job.steps) {
             if (keys >= C::kKeys && dim == kColumns) {
-                load(Flag<true>{});
+                copy(Flag<true>{});
             } else {
-                load(Flag<false>{});
+                copy(Flag<false>{});
             }
         }
         ptx::commit_copies();
     }
 
+    // All but the newest kPending groups of copies have landed, and every warp has finished what came before.
+    template <int kPending = 0>
+    static INLINE void sync() {
+        ptx::wait_for_copies<kPending>();
+        __syncthreads();
+    }
+
     INLINE void attend(Strip<C> (&strips)[kStrips], int first_row) const {
+        constexpr bool kAlternates = C::kStages == 1;
         Products products;
+        if constexpr (kAlternates) load<true, false>(0, 0);
 #pragma unroll 1
-        for (int step = 0; step < C::kStages - 1; step++) load_keys(step, step);
+        for (int step = 0; step < C::kStages - 1; step++) load(step, step);
         load_queries();
         ptx::commit_copies();
-        ptx::wait_for_copies<0>();
-        __syncthreads();
+        sync();
         products.begin(shared.q, first_row);
+        const int my_steps = args.problem.steps_of_rows(job, first_row, 16 * kStrips);
 
         for (int step = 0, stage = 0; step < job.steps;
              step++, stage = stage + 1 == C::kStages ? 0 : stage + 1) {
-            load_keys(step + C::kStages - 1, stage == 0 ? C::kStages - 1 : stage - 1);
-            const int first_key = job.first_key + step * C::kKeys;
-            typename Products::Scores s = {};
-            UNROLLED_FOR (Strip<C>& strip : strips) strip.start_tile(first_key);
-            products.scores(s, shared.q, first_row, shared.k[stage]);
-            UNROLLED_FOR (int i = 0; i < kStrips; i++) {
-                strips[i].weigh(s[i], first_key);
-                strips[i].rescale();
+            if constexpr (kAlternates) {
+                load<false, true>(step, 0);
+            } else {
+                load(step + C::kStages - 1, stage == 0 ? C::kStages - 1 : stage - 1);
             }
-            products.add_values(strips, s, shared.v[stage]);
-            ptx::wait_for_copies<C::kStages - 2>();
-            __syncthreads();  // The next tile has landed, and every warp has finished with this one.
+            const int first_key = job.first_key + step * Problem<C>::kStep;
+            const bool is_needed = step < my_steps;
+            typename Products::Scores s = {};
+            const auto make_dots = [&] {
+                UNROLLED_FOR (int i = 0; i < kStrips; i++) strips[i].scores.start_tile(s[i], first_key);
+                products.scores(s, shared.q, first_row, shared.k[stage]);
+            };
+            if constexpr (kAlternates) {
+                if (is_needed) make_dots();
+                sync();
+                load<true, false>(step + 1, 0);
+            }
+            if (is_needed) {
+                if constexpr (!kAlternates) make_dots();
+                Strip<C>::weigh_and_rescale(strips, s, first_key);
+                products.add_values(strips, s, shared.v[stage]);
+            }
+            sync<kAlternates ? 0 : C::kStages - 2>();
         }
     }
 
     template <int... kIndex>
     INLINE void run() const {
         const int first_row = ptx::warp() * 16 * kStrips;
-        Strip<C> strips[] = {Strip<C>(args.problem, job, first_row + 16 * kIndex)...};
+        Strip<C> strips[] = {Strip<C>(args.problem, job, first_row + 16 * kIndex, &shared + 1)...};
         if (job.steps > 0) attend(strips, first_row);
         UNROLLED_FOR (const Strip<C>& strip : strips) strip.store();
     }
@@ -104,9 +133,12 @@ __global__ void __launch_bounds__(Portable<C>::kThreads)
     using Block = Portable<C>;
     static_assert(Block::kStrips == 1 || Block::kStrips == 2);
     int rest = blockIdx.x;
-    const int tile = args.tiles.value - 1 - args.tiles.split_off(rest);  // If causal, the longest first.
+    const int in_band = args.band.split_off(rest), tile = args.tiles.value - 1 - args.tiles.split_off(rest);
+    rest = rest * args.band.value + in_band;
     ptx::wait_for_previous_launch();
-    const Block block = {args, dynamic_shared<typename Block::Shared, C::kSharedBytes>(),
+    if (rest >= args.repeats) return;
+    const Block block = {args,
+                         dynamic_shared<typename Block::Shared, C::kSharedBytes - Strip<C>::kScratchBytes>(),
                          args.problem.template job<true>(tile, rest)};
     if (block.job.rows <= 0) return;
     if constexpr (Block::kStrips == 1) {

@@ -4,11 +4,9 @@
 // short queries still fill it and keys are read once. With kSplit, each tile's keys are shared out among
 // several jobs, which leave their sums for combine.cuh.
 //
-// Options: T; kDim, the head dim rounded up to 16; kRows and kKeys, the tile; Mask; Score; kSplit;
-// kLag (see softmax.cuh).
+// Options: T; kDim, the head dim rounded up to 16; kRows and kKeys, the tile; Mask; Score; kSplit.
 #pragma once
 #include "attention/masks.cuh"
-#include "attention/sam_scores.cuh"
 #include "attention/scores.cuh"
 #include "common/divisor.cuh"
 #include "common/packing.cuh"
@@ -21,12 +19,14 @@ struct Job {
     int first_row, rows;        // Rows count from the sequence's first; `rows` may be 0 or less.
     int key_batch, key_head;
     int key_offset, keys;  // The sequence's first token in k, and its length.
-    int first_key, steps;  // Of kKeys each.
+    int first_key, steps;  // Of kStep keys each.
     bool overflowed;       // Its length is beyond the cache's capacity.
 };
 
 template <class C>
 struct Problem {
+    static constexpr int kStep = kKeysPerStep<typename C::Score, C::kKeys>;
+
     // [batch, head, token, channel]. If kSplit: [batch, head, token, split * channel], not yet normalised.
     View<Either<C::kSplit, float, typename C::T>, 4> out;
     // The optional log-sum-exp, with one channel. If kSplit: each split's peak and sum.
@@ -75,7 +75,16 @@ struct Problem {
         return {max(keys.begin, 0), min(keys.end, job.keys)};
     }
 
+    // How many of the job's steps the `count` rows from `first_row` need. They see nothing in the others.
+    INLINE int steps_of_rows(const Job& job, int first_row, int count) const {
+        return first_row < job.rows ? min(steps_to_last_key(job, first_row + count - 1), job.steps) : 0;
+    }
+
   private:
+    INLINE int steps_to_last_key(const Job& job, int row) const {
+        return ceil_div(max(visible(job, row).end - job.first_key, 0), kStep);
+    }
+
     INLINE void find_keys(Job& job, int sequence) const {
         if (kv_lengths) {
             const int length = *kv_lengths.at(sequence);
@@ -88,10 +97,10 @@ struct Problem {
             job.key_batch = job.batch;
         }
         job.first_key = visible(job, 0).begin;
-        job.steps = ceil_div(max(visible(job, C::kRows - 1).end - job.first_key, 0), C::kKeys);
+        job.steps = steps_to_last_key(job, C::kRows - 1);
         if constexpr (C::kSplit) {
             const int share = splits.quotient(job.steps + splits.value - 1);
-            job.first_key += job.split * share * C::kKeys;
+            job.first_key += job.split * share * kStep;
             job.steps = clamp(job.steps - job.split * share, 0, share);
         }
     }

@@ -1,31 +1,25 @@
-// SAM's position bias, as scores (see scores.cuh). For a key at (y, x) of the grid:
+// SAM's position bias, as scores (see scores.cuh). For a query at (y, x) of the grid and a key at (y', x'):
 //
-//     score = scale q . k + by_row[query, y] + by_column[query, x]
-//
-// The two tables are [batch, head, query, y or x] in float, with the last axis contiguous and reversed.
+//     score = scale q . k + by_row[query, y'] + by_column[query, x']
+//     by_row[query, y'] = q . rel_pos_h[y - y' + height - 1], and by_column likewise
 #pragma once
-#include "attention/scores.cuh"
-#include "common/divisor.cuh"
+#include "attention/strip_scores.cuh"
+#include "ptx/mma.cuh"
 
 namespace cuspear::attention {
 
-struct SamBias {
+// For any grid, at two loads a score. The terms are [batch, head, query, y' or x'], with the last axis
+// contiguous and reversed.
+struct StoredSamBias {
     View<const float, 4> by_row, by_column;
     Divisor width;
     int height;
     float scale;
 
-    // Entries 0 of a query's tables, from which the others are counted backwards.
-    INLINE const float* rows_of(const Query& q) const {
-        return by_row.at(q.batch, q.head, q.token) + height - 1;
-    }
-    INLINE const float* columns_of(const Query& q) const {
-        return by_column.at(q.batch, q.head, q.token) + width.value - 1;
-    }
-
-    // For any grid, at two loads a score.
     INLINE auto row(const Query& query) const {
-        return plain_row([this, rows = rows_of(query), columns = columns_of(query)](float dot, Key key) {
+        const float* rows = by_row.at(query.batch, query.head, query.token) + height - 1;
+        const float* columns = by_column.at(query.batch, query.head, query.token) + width.value - 1;
+        return plain_row([this, rows, columns](float dot, Key key) {
             int y = key.index;
             const int x = width.split_off(y);
             return fmaf(dot, scale, columns[-x]) + rows[-y];
@@ -33,44 +27,125 @@ struct SamBias {
     }
 };
 
-// For tiles of kKeys that hold whole rows of a grid of even width. Then a thread meets the same few x in
-// every tile, so their bias stays in registers, and a tile needs one number for each of its grid rows.
-template <int kWidth, int kKeys>
-struct AlignedSamBias : SamBias {
-    static_assert(kKeys % kWidth == 0 && kWidth % 2 == 0 && kWidth >= 8);
-    // A thread's columns are 8 apart, so their x repeat after this many.
-    static constexpr int kPeriod = kWidth / (kWidth % 8 == 0 ? 8 : kWidth % 4 == 0 ? 4 : 2);
+// Each warp makes its own queries' terms, and keeps them in shared memory, divided by the scale. A tile holds
+// whole rows of the grid, so a thread meets the same x' in every tile. Its dot products start from the bias,
+// and the softmax folds the scale, which must be positive, into its exponent.
+//
+// T is a 16-bit type. Rows are whole 16-byte packs, and aligned.
+template <class T, int kHeight, int kWidth>
+struct SamBias {
+    View<const T, 4> q;
+    View<const T, 2> rel_pos_h, rel_pos_w;
+    int dim;
+    float inverse_scale;
+};
 
-    struct Row {
-        const AlignedSamBias& bias;
-        const float* rows;
-        float of_column[kPeriod][2], of_row[kKeys / kWidth];
+template <class T, int kHeight, int kWidth, int kKeys>
+constexpr int kKeysPerStep<SamBias<T, kHeight, kWidth>, kKeys> = kKeys / kWidth * kWidth;
 
-        INLINE void start_tile(int first_key) {
-            UNROLLED_FOR (int y = 0; y < kKeys / kWidth; y++) {
-                of_row[y] = rows[-min(int(u32(first_key) / kWidth) + y, bias.height - 1)];
+template <class C, class T, int kHeight, int kWidth>
+struct StripScores<C, SamBias<T, kHeight, kWidth>> : PlainStripScores {
+    static_assert(8 <= kWidth && kWidth <= C::kKeys);
+    static constexpr int kGridRows = C::kKeys / kWidth;  // In a tile.
+    // A quad's eight columns may run on into the next row of the grid, so by_column's first eight entries
+    // follow its last again. by_row has room for a last tile that overhangs. The pitches spread the banks.
+    static constexpr int kColumnPitch = ceil_div(kWidth, 16) * 16 + 8;
+    static constexpr int kRowPitch = ceil_div(kHeight, kGridRows) * kGridRows | 1;
+    static constexpr int kScratchFloats = 16 * (kColumnPitch + kRowPitch);
+    static constexpr bool kPresetsDots = true;
+
+    float *const by_column, *const by_row;  // Of this thread's first query. The second's are 8 pitches on.
+    float first_rows_term[2];
+
+    INLINE StripScores(const SamBias<T, kHeight, kWidth>& bias, const Job&, const Query (&queries)[2],
+                       float* scratch)
+        : by_column(scratch + ptx::lane() / 4 * kColumnPitch),
+          by_row(scratch + 16 * kColumnPitch + ptx::lane() / 4 * kRowPitch) {
+        Channels q[2];
+        int y[2], x[2];
+        UNROLLED_FOR (int r = 0; r < 2; r++) {
+            q[r] = load(bias.q.at(queries[r].batch, queries[r].head, queries[r].token), bias.dim);
+            y[r] = u32(queries[r].token) / kWidth, x[r] = u32(queries[r].token) % kWidth;
+        }
+        __syncwarp();
+        make_terms<kHeight>(bias, q, bias.rel_pos_h, y,
+                            [&](int r, int place, float term) { by_row[8 * r * kRowPitch + place] = term; });
+        make_terms<kWidth>(bias, q, bias.rel_pos_w, x, [&](int r, int place, float term) {
+            by_column[8 * r * kColumnPitch + place] = term;
+            if (kWidth % 8 && place < 8) by_column[8 * r * kColumnPitch + kWidth + place] = term;
+        });
+        __syncwarp();
+    }
+
+    // The term of the tile's first grid row is its shift, so that row's scores need no addition.
+    INLINE void start_tile(float* s, int first_key) {
+        const int mine = lanes_first_column();
+        UNROLLED_FOR (int r = 0; r < 2; r++) {
+            const float* terms = by_row + 8 * r * kRowPitch + u32(first_key) / kWidth;
+            first_rows_term[r] = terms[0];
+            const auto biased = [&](float term, int y) {
+                return y == 0 ? term : y < kGridRows ? term + (terms[y] - first_rows_term[r]) : -kInfinity;
+            };
+            UNROLLED_FOR (int column = 0; column < C::kKeys; column += 8) {
+                const int y = column / kWidth, x = column % kWidth;
+                const float* source = by_column + 8 * r * kColumnPitch + x + mine;
+                float pair[2];
+                if (x % 2) {
+                    pair[0] = source[0], pair[1] = source[1];
+                } else {
+                    load_run<2>(pair, source);
+                }
+                UNROLLED_FOR (int i = 0; i < 2; i++) {
+                    const bool is_in_next_row = x + 6 + i >= kWidth && x + mine + i >= kWidth;
+                    s[column / 2 + 2 * r + i] = is_in_next_row ? biased(pair[i], y + 1) : biased(pair[i], y);
+                }
             }
         }
-        INLINE float operator()(float dot, Key key) const {
-            const float partial = fmaf(dot, bias.scale, of_column[key.column / 8 % kPeriod][key.column % 2]);
-            if constexpr (kKeys == kWidth) return partial;
-            // The eight columns of the four lanes may straddle two grid rows.
-            const int y = key.column / kWidth, y_of_last_lane = (key.column + 6) / kWidth;
-            const bool is_in_next_row = key.column + ptx::lane() % 4 * 2 >= y_of_last_lane * kWidth;
-            return partial + (y != y_of_last_lane && is_in_next_row ? of_row[y_of_last_lane] : of_row[y]);
-        }
-        INLINE float shift() const { return kKeys == kWidth ? of_row[0] : -0.f; }
-    };
+    }
+    INLINE float shift(int r) const { return first_rows_term[r]; }
 
-    INLINE Row row(const Query& query) const {
-        Row row = {*this, rows_of(query)};
-        const float* columns = columns_of(query);
-        UNROLLED_FOR (int i = 0; i < kPeriod; i++) {
-            const int x = (8 * i + ptx::lane() % 4 * 2) % kWidth;
-            row.of_column[i][0] = columns[-x];
-            row.of_column[i][1] = columns[-x - 1];
+  private:
+    // A lane's 8 of each 32 channels. Both operands of the products take them in this order, so any will do.
+    struct Channels {
+        Pack<T, 8> packs[ceil_div(C::kDim, 32)];
+    };
+    static INLINE Channels load(const T* row, int dim) {
+        Channels channels = {};
+        UNROLLED_FOR (int first = 0; first < C::kDim; first += 32) {
+            const int channel = first + ptx::lane() % 4 * 8;
+            if (channel < dim) channels.packs[first / 32] = Pack<T, 8>::load(row + channel);
         }
-        return row;
+        return channels;
+    }
+
+    // Calls keep(r, j, q[r] . table[place[r] - j + kSide - 1] / scale) for each j, in one lane of the quad.
+    template <int kSide, class Keep>
+    static INLINE void make_terms(const SamBias<T, kHeight, kWidth>& bias, const Channels (&q)[2],
+                                  const View<const T, 2>& table, const int (&place)[2], Keep keep) {
+        constexpr int kGroups = C::kDim <= 64 ? 5 : 3;  // Of 8 rows of the table, which are loaded together.
+        const int begin = __reduce_min_sync(kWholeWarp, min(place[0], place[1]));
+        const int end = __reduce_max_sync(kWholeWarp, max(place[0], place[1])) + kSide;
+#pragma unroll 1
+        for (int first = begin; first < end; first += 8 * kGroups) {
+            Channels rows[kGroups];
+            UNROLLED_FOR (int group = 0; group < kGroups; group++)
+                rows[group] = load(table.at(min(first + 8 * group + ptx::lane() / 4, end - 1)), bias.dim);
+            UNROLLED_FOR (int group = 0; group < kGroups; group++) {
+                float d[4] = {};
+                UNROLLED_FOR (int slice = 0; slice < 2 * ceil_div(C::kDim, 32); slice++) {
+                    const auto word = [&](const Channels& of, int i) {
+                        return of.packs[slice / 2].words[slice % 2 * 2 + i];
+                    };
+                    ptx::mma<T>(d, {word(q[0], 0), word(q[1], 0), word(q[0], 1), word(q[1], 1)},
+                                word(rows[group], 0), word(rows[group], 1));
+                }
+                UNROLLED_FOR (int i = 0; i < 4; i++) {
+                    const int j =
+                        place[i / 2] + kSide - 1 - (first + 8 * group + lanes_first_column() + i % 2);
+                    if (u32(j) < kSide) keep(i / 2, j, d[i] * bias.inverse_scale);
+                }
+            }
+        }
     }
 };
 

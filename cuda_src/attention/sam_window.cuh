@@ -32,8 +32,7 @@ struct SamWindow {
     using T = typename C::T;
     static constexpr int kThreads = C::kWarps * kWarpSize, kSlices = C::kDim / 16, kChunks = C::kDim / 8;
     static constexpr int kSlots = 16, kTableRows = 2 * kSlots;
-    // Of the window, between updates of the softmax. More would not fit the 128 registers of two blocks an
-    // SM.
+    // Of the window, between updates of the softmax. More would not fit 128 registers, for two blocks an SM.
     static constexpr int kRowsPerStep = C::kDim <= 64 ? 3 : 2;
     static_assert(C::kSide <= kSlots && C::kDim % 16 == 0);
 

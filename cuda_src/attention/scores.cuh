@@ -2,9 +2,13 @@
 //
 // A score is a struct of launch arguments with `row(query)`, which returns a thread's view of one query:
 //
-//     void start_tile(int first_key);             optional work for a tile of keys, done while q . k is
-//     pending float operator()(float dot, Key key) const; float shift() const;                        a term
-//     for the whole tile, which costs nothing for each score
+//     void start_tile(int first_key);
+//         Optional work for a tile of keys, done while q . k is pending.
+//
+//     float operator()(float dot, Key key) const;
+//
+//     float shift() const;
+//         A term for the whole tile, which costs nothing for each score.
 //
 // `plain_row` makes such a view from the middle function alone.
 #pragma once
@@ -25,6 +29,10 @@ struct Key {
     int index;   // In the sequence.
     int column;  // In the tile, less this lane's 2 (lane % 4): a compile-time constant.
 };
+
+// How far one tile of kKeys is from the next. A score that wants less must hide the rest of each tile.
+template <class Score, int kKeys>
+constexpr int kKeysPerStep = kKeys;
 
 template <class Function>
 struct PlainRow : Function {

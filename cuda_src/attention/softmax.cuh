@@ -10,33 +10,56 @@
 namespace cuspear::attention {
 
 // kExact gives float accuracy. Without it, weights are good enough to be rounded to 16 bits, and faster.
+// Weights may grow to 2^kLag before the peak follows, so that most tiles need no shuffle and no rescaling.
+//
+// Scores are laid out as accumulators, and row r's are s + shift[r].
 template <bool kExact, int kLag>
 struct Softmax {
     float peak[2] = {-kInfinity, -kInfinity};
     float sum[2] = {};  // Over this lane's columns.
-    float rescale[2];   // Of the earlier tiles, after the latest `update`.
+    float rescale[2];   // Of the earlier tiles, after `follow`.
 
-    // Turns a tile's scores, laid out as accumulators, into weights. Row r's are s + shift[r].
+    // Turns a tile's scores into weights, by the three steps below.
     template <int N>
     INLINE void update(float (&s)[N], const float (&shift)[2], float rate) {
-        float subtracted[2], offset[2];
-        bool subtracts[2];
+        has_followed = kLag == 0 || __any_sync(kWholeWarp, lags_behind(s, shift, rate));
+        if (has_followed) follow(s, shift, rate);
+        exponentiate(s, rate);
+    }
+
+    // Whether this lane needs its warp to call `follow`.
+    template <int N>
+    INLINE bool lags_behind(const float (&s)[N], const float (&shift)[2], float rate) {
+        bool lags = kExact;
         UNROLLED_FOR (int r = 0; r < 2; r++) {
-            const float old_peak = peak[r], highest = row_max(s, r) + shift[r];
-            // Weights may grow to 2^kLag before the peak follows, which makes most rescaling unnecessary.
-            peak[r] = (highest - old_peak) * rate > kLag ? highest : old_peak;
+            offset[r] = (shift[r] - peak[r]) * rate;
+            lags |= outgrows(lane_max(s, r) + shift[r], r, rate) | !(fabsf(offset[r]) <= kLargestOffset);
+        }
+        return lags;
+    }
+
+    template <int N>
+    INLINE void follow(float (&s)[N], const float (&shift)[2], float rate) {
+        float subtracted[2];
+        UNROLLED_FOR (int r = 0; r < 2; r++) {
+            const float old_peak = peak[r], highest = quad_max(lane_max(s, r)) + shift[r];
+            if (outgrows(highest, r, rate)) peak[r] = highest;
             const float finite_peak = peak[r] == -kInfinity ? 0.f : peak[r];
             rescale[r] = ptx::exp2((old_peak - finite_peak) * rate);
-            // One multiply-add gives the exponent, but rate * level is rounded, so it must be small.
-            const float level = finite_peak - shift[r];
-            subtracts[r] = kExact || fabsf(level * rate) > 256.f;
-            subtracted[r] = subtracts[r] ? level : 0.f;
-            offset[r] = subtracts[r] ? 0.f : -level * rate;
             sum[r] *= rescale[r];
+            offset[r] = (shift[r] - finite_peak) * rate;
+            const bool subtracts = kExact || fabsf(offset[r]) > kLargestOffset;
+            subtracted[r] = subtracts ? finite_peak - shift[r] : 0.f;
+            if (subtracts) offset[r] = 0.f;
         }
-        if (kExact || __any_sync(kWholeWarp, subtracts[0] || subtracts[1])) {
+        if (kExact || __any_sync(kWholeWarp, subtracted[0] != 0.f || subtracted[1] != 0.f)) {
             UNROLLED_FOR (int i = 0; i < N; i++) s[i] -= subtracted[i / 2 % 2];
         }
+        has_followed = true;
+    }
+
+    template <int N>
+    INLINE void exponentiate(float (&s)[N], float rate) {
         UNROLLED_FOR (int i = 0; i < N; i++) {
             s[i] = ptx::exp2(fmaf(s[i], rate, offset[i / 2 % 2]));
             sum[i / 2 % 2] += s[i];
@@ -45,7 +68,7 @@ struct Softmax {
 
     template <int N>
     INLINE void rescale_earlier(float (&accumulators)[N]) const {
-        if (kLag > 0 && __all_sync(kWholeWarp, rescale[0] == 1.f && rescale[1] == 1.f)) return;
+        if (!has_followed) return;
         UNROLLED_FOR (int i = 0; i < N; i++) accumulators[i] *= rescale[i / 2 % 2];
     }
 
@@ -55,11 +78,21 @@ struct Softmax {
     }
 
   private:
+    // One multiply-add gives the exponent, as rate * s + offset. The offset is rounded, so it must be small:
+    // beyond this the peak is subtracted first.
+    static constexpr float kLargestOffset = 256.f;
+    float offset[2];
+    bool has_followed;
+
+    INLINE bool outgrows(float score, int r, float rate) const { return (score - peak[r]) * rate > kLag; }
+
     template <int N>
-    static INLINE float row_max(const float (&s)[N], int r) {
+    static INLINE float lane_max(const float (&s)[N], int r) {
         float even = s[2 * r], odd = s[2 * r + 1];  // Two chains, to halve the latency.
         UNROLLED_FOR (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
-        float highest = fmaxf(even, odd);
+        return fmaxf(even, odd);
+    }
+    static INLINE float quad_max(float highest) {
         highest = fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, 1));
         return fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, 2));
     }

@@ -11,8 +11,8 @@ struct TensorCoreProducts {
     using T = typename C::T;
     using Scores = float[kStrips][C::kKeys / 2];
     static constexpr int kSlices = C::kDim / 16;
-    static constexpr bool kHoldsQueries =
-        C::kHoldsQueries;  // In registers, rather than reading them each step.
+    // In registers, rather than reading them each step.
+    static constexpr bool kHoldsQueries = C::kHoldsQueries;
     u32 held[kStrips][kSlices][4];
 
     template <class Tile>
@@ -27,7 +27,7 @@ struct TensorCoreProducts {
             if constexpr (!kHoldsQueries) load_queries(q, first_row, slice);
             UNROLLED_FOR (int key = 0; key < C::kKeys; key += 16) {
                 u32 b[4];
-                k.template load_b<false>(b, key, slice);
+                load_square<false>(b, k, key, 16 * slice, {lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8});
                 UNROLLED_FOR (int i = 0; i < kStrips; i++) multiply(s[i] + key / 2, held[i][slice], b);
             }
         }
@@ -40,17 +40,29 @@ struct TensorCoreProducts {
             UNROLLED_FOR (int i = 0; i < kStrips; i++) ptx::round_fragment<T>(a[i], s[i] + 8 * slice);
             UNROLLED_FOR (int channel = 0; channel < C::kDim; channel += 16) {
                 u32 b[4];
-                v.template load_b<true>(b, channel, slice);
+                load_square<true>(b, v, 16 * slice, channel, {lane % 16, lane / 16 * 8});
                 UNROLLED_FOR (int i = 0; i < kStrips; i++) multiply(strips[i].o + channel / 2, a[i], b);
             }
         }
     }
 
   private:
+    const u32 lane = ptx::lane();
+    struct Place {
+        u32 row, column;
+    };
+
+    // The 16 x 16 at (row, column), of which this lane addresses `mine`. Only the place within a panel's
+    // first 16 rows is swizzled, so a few registers and immediate offsets serve every load.
+    template <bool kTransposed, class Tile>
+    static INLINE void load_square(u32 (&m)[4], const Tile& tile, int row, int column, Place mine) {
+        const u32 swizzled = Tile::offset(mine.row, mine.column + column % Tile::kPanelColumns);
+        ptx::load_matrices<kTransposed>(m, tile.box(column / Tile::kPanelColumns, row) + swizzled);
+    }
     template <class Tile>
     INLINE void load_queries(const Tile& q, int first_row, int slice) {
         UNROLLED_FOR (int i = 0; i < kStrips; i++)
-            q.template load_a<false>(held[i][slice], first_row + 16 * i, slice);
+            load_square<false>(held[i][slice], q, first_row + 16 * i, 16 * slice, {lane % 16, lane / 16 * 8});
     }
     static INLINE void multiply(float* d, const u32 (&a)[4], const u32 (&b)[4]) {
         ptx::mma<T>(d, a, b[0], b[1]);
@@ -58,9 +70,10 @@ struct TensorCoreProducts {
     }
 };
 
-template <class C>
+template <class C, int kStrips = 1>
 struct FloatProducts {
-    using Scores = float[1][C::kKeys / 2];
+    using Scores = float[kStrips][C::kKeys / 2];
+    static constexpr int kRows = 2 * kStrips;  // Of a thread.
 
     template <class Tile>
     INLINE void begin(const Tile&, int) {}
@@ -69,13 +82,13 @@ struct FloatProducts {
     INLINE void scores(Scores& s, QueryTile& q, int first_row, KeyTile& k) {
 #pragma unroll 2
         for (int channel = 0; channel < C::kDim; channel += 4) {
-            float query[2][4], key[4];
-            UNROLLED_FOR (int r = 0; r < 2; r++)
-                load_run<4>(query[r], q.at(first_row + ptx::lane() / 4 + 8 * r, channel));
+            float query[kRows][4], key[4];
+            UNROLLED_FOR (int r = 0; r < kRows; r++)
+                load_run<4>(query[r], at(q, first_row + 8 * r, ptx::lane() / 4, channel));
             UNROLLED_FOR (int j = 0; j < C::kKeys / 4; j++) {
-                load_run<4>(key, k.at(j / 2 * 8 + ptx::lane() % 4 * 2 + j % 2, channel));
-                UNROLLED_FOR (int r = 0; r < 2; r++) {
-                    float& dot = s[0][j / 2 * 4 + 2 * r + j % 2];
+                load_run<4>(key, at(k, j / 2 * 8, ptx::lane() % 4 * 2 + j % 2, channel));
+                UNROLLED_FOR (int r = 0; r < kRows; r++) {
+                    float& dot = s[r / 2][j / 2 * 4 + r % 2 * 2 + j % 2];
                     UNROLLED_FOR (int c = 0; c < 4; c++) dot = fmaf(query[r][c], key[c], dot);
                 }
             }
@@ -83,20 +96,33 @@ struct FloatProducts {
     }
 
     template <class Tile>
-    INLINE void add_values(Strip<C> (&strips)[1], const Scores& s, Tile& v) {
+    INLINE void add_values(Strip<C> (&strips)[kStrips], const Scores& s, Tile& v) {
 #pragma unroll 1
         for (int owner = 0; owner < 4; owner++) {  // The lane of the quad that holds these weights.
             UNROLLED_FOR (int j = 0; j < C::kKeys / 4; j++) {
-                float weight[2], value[2];
-                UNROLLED_FOR (int r = 0; r < 2; r++)
-                    weight[r] = __shfl_sync(kWholeWarp, s[0][j / 2 * 4 + 2 * r + j % 2], owner, 4);
+                float weight[kRows], value[2];
+                UNROLLED_FOR (int r = 0; r < kRows; r++)
+                    weight[r] = __shfl_sync(kWholeWarp, s[r / 2][j / 2 * 4 + r % 2 * 2 + j % 2], owner, 4);
                 UNROLLED_FOR (int channel = 0; channel < C::kDim; channel += 8) {
-                    load_run<2>(value, v.at(j / 2 * 8 + 2 * owner + j % 2, channel + ptx::lane() % 4 * 2));
-                    float* o = strips[0].o + channel / 2;
-                    UNROLLED_FOR (int i = 0; i < 4; i++) o[i] = fmaf(weight[i / 2], value[i % 2], o[i]);
+                    constexpr int kPanel = Tile::kPanelColumns;
+                    const float* in_first_panel =
+                        at(v, j / 2 * 8, 2 * owner + j % 2, channel % kPanel + ptx::lane() % 4 * 2);
+                    load_run<2>(value, in_first_panel +
+                                           channel / kPanel * (sizeof(v) / Tile::kPanels / sizeof(float)));
+                    UNROLLED_FOR (int i = 0; i < 2 * kRows; i++) {
+                        float& o = strips[i / 4].o[channel / 2 + i % 4];
+                        o = fmaf(weight[i / 2], value[i % 2], o);
+                    }
                 }
             }
         }
+    }
+
+  private:
+    // The swizzle repeats every 8 rows, so `eights`, a multiple of 8, can become an immediate offset.
+    template <class Tile>
+    static INLINE const float* at(Tile& tile, int eights, int row, int column) {
+        return tile.at(row, column) + eights * Tile::kPanelColumns;
     }
 };
 

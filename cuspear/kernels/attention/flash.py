@@ -16,10 +16,10 @@ from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.target import HOPPER
 from cuspear.runtime.tensor import Tensor
-from cuspear.runtime.tensor_map import can_map
+from cuspear.runtime.tensor_map import TensorMap, can_map
 
 MAX_TOKENS = 2**29  # A position, plus or minus a window's side, fits an int.
-BARRIER_BYTES = 1024
+FEW_QUERIES = 16  # Reading their keys takes far longer than reading their mask.
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,18 @@ class Attention:
         is_triangular = self.mask.is_triangular and not self.cu_seqlens
         sizes = sequences, heads, heads // self.k.shape[1], queries, min(keys, self.mask.most_keys)
         return Workload(
-            self.q.dtype, flash_tiling.padded_dim(dim), *sizes, is_triangular, bool(self.cu_seqlens)
+            self.q.dtype,
+            flash_tiling.padded_dim(dim),
+            *sizes,
+            is_triangular,
+            bool(self.cu_seqlens),
+            self.score.registers,
         )
 
     @property
     def rate(self) -> float:
         """What turns a difference of scores into a power of 2."""
-        is_folded = self.score.cuda_type == flash_parts.FOLDED_SCALE
-        return math.log2(math.e) * (self.score.fields["scale"] if is_folded else 1)
+        return math.log2(math.e) * self.score.folded_scale
 
 
 def plan_flash(
@@ -74,12 +78,22 @@ def plan_flash(
     if layout == "bthd":
         q, k, v, out = (x.swapaxes(1, 2) for x in (q, k, v, out))
     if mask:
-        score = flash_parts.masked(mask.broadcast_to((*q.shape[:3], k.shape[2])), scale)
+        starts_even = window[0] is None and (kv_lengths is not None or cu_seqlens is None)
+        score = _mask_score(plan, mask.broadcast_to((*q.shape[:3], k.shape[2])), scale, starts_even)
     else:
         score = flash_parts.scaled(scale)
     plan_attention(
         plan, out, lse, Attention(q, k, v, flash_parts.window_mask(*window), score, cu_seqlens, kv_lengths)
     )
+
+
+def _mask_score(plan: Plan, mask: Tensor, scale: float, starts_even: bool) -> Score:
+    """`starts_even` says that every tile of keys does. Then aligning the mask's rows repays a copy of it."""
+    if not starts_even or mask.size == 0 or mask.strides[3] == 0 or mask.shape[2] <= FEW_QUERIES:
+        return flash_parts.masked(mask, scale)
+    distinct = mask[tuple(slice(None if step else 1) for step in mask.strides)]
+    paired = staged_input(plan, distinct, lambda x: x.vector_width() % 2 == x.shape[3] % 2 == 0)
+    return flash_parts.paired_mask(paired.broadcast_to(mask.shape), scale)
 
 
 def plan_attention(
@@ -157,7 +171,6 @@ def _attend(plan: Plan, out: Tensor, statistics: Tensor, call: Attention, tile: 
         "kKeys": tile.keys,
         "kStages": tile.stages,
         "kSplit": tile.splits > 1,
-        "kLag": tile.lag,
     }
     launch = _launch_hopper if tile.kernel == HOPPER else _launch_portable
     launch(plan, call, tile, work, options, problem, tiles, repeats)
@@ -174,10 +187,8 @@ def _launch_hopper(
     repeats: int,
 ) -> None:
     # A second buffer, if it fits, lets the next tile's queries arrive early.
-    query_stages = (
-        2 if flash_tiling.shared_bytes(tile, work, 2) + BARRIER_BYTES <= plan.target.shared_bytes else 1
-    )
-    shared_bytes = flash_tiling.shared_bytes(tile, work, query_stages) + BARRIER_BYTES
+    query_stages = 2 if flash_tiling.shared_bytes(tile, work, 2) <= plan.target.shared_bytes else 1
+    shared_bytes = flash_tiling.shared_bytes(tile, work, query_stages)
     mirrored = flash_tiling.is_mirrored(tile, work, plan.target)
     shares_per_head = ceil_div(tiles, 2) if mirrored else tiles
     q, k, v = (staged_input(plan, x, can_map) for x in (call.q, call.k, call.v))
@@ -193,7 +204,7 @@ def _launch_hopper(
         grid=min(shares_per_head * repeats, plan.target.sm_count),
         block=(1 + tile.rows // 64) * WARPGROUP,
         shared_bytes=shared_bytes,
-        q=panel_map(q, tile.rows, 64),
+        q=TensorMap(q.swapaxes(1, 2), (1, tile.rows // tile.packed_heads, tile.packed_heads, 64)),
         k=panel_map(k, tile.keys, 64),
         v=panel_map(v, tile.keys, 64),
         problem=problem,
@@ -215,6 +226,8 @@ def _launch_portable(
     repeats: int,
 ) -> None:
     shared_bytes = flash_tiling.shared_bytes(tile, work)
+    bands = ceil_div(repeats, flash_tiling.band_heads(work, tiles, plan.target))
+    band = ceil_div(repeats, bands)
     q, k, v = (staged_input(plan, x, Tensor.is_vectorized) for x in (call.q, call.k, call.v))
     plan.launch(
         Kernel(
@@ -226,12 +239,14 @@ def _launch_portable(
             kHoldsQueries=tile.holds_queries,
             kSharedBytes=shared_bytes,
         ),
-        grid=tiles * repeats,
+        grid=bands * tiles * band,
         block=32 * tile.warps,
         shared_bytes=shared_bytes,
         q=q,
         k=k,
         v=v,
         problem=problem,
+        band=divisor(band),
         tiles=divisor(tiles),
+        repeats=repeats,
     )

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from cuspear.dtypes import F32
 from cuspear.runtime.arguments import cuda_type
 from cuspear.runtime.tensor import Tensor
 
@@ -14,6 +15,10 @@ class Score(NamedTuple):
 
     cuda_type: str
     fields: dict[str, Any]
+    folded_scale: float = 1.0  # A factor that the struct leaves to the softmax's exponent.
+    registers: float = (
+        1.5  # That it needs for each score of a thread. This allows for a load and its address.
+    )
 
 
 class Mask(NamedTuple):
@@ -34,9 +39,17 @@ def window_mask(before: int | None = None, after: int | None = None) -> Mask:
 
 
 def scaled(scale: float) -> Score:
-    return Score(FOLDED_SCALE if 1e-30 < scale < 1e30 else "attention::Scaled", {"scale": scale})
+    if 1e-30 < scale < 1e30:
+        return Score(FOLDED_SCALE, {"scale": scale}, folded_scale=scale, registers=0)
+    return Score("attention::Scaled", {"scale": scale}, registers=0.5)
 
 
 def masked(mask: Tensor, scale: float) -> Score:
     """`mask` is [batch, head, token of q, token of k]."""
     return Score(f"attention::Masked<{cuda_type(mask.dtype)}>", {"mask": mask, "scale": scale})
+
+
+def paired_mask(mask: Tensor, scale: float) -> Score:
+    """The same, read two entries at a time. Every tile of keys must start at an even one."""
+    name = f"attention::PairedMask<{cuda_type(mask.dtype)}>"
+    return Score(name, {"mask": mask, "scale": scale}, registers=1.0 if mask.dtype == F32 else 0.5)

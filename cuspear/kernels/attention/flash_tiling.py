@@ -1,5 +1,6 @@
 """Choosing the flash kernel, its tile, and how many jobs share each row's keys."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -10,7 +11,11 @@ from cuspear.runtime.target import HOPPER, PORTABLE, Target
 PADDED_DIMS = (32, 64, 80, 96, 128, 192, 256)
 SM_SHARED_BYTES = 226 * 1024  # Of an H100, less what each block reserves.
 MIN_KEYS_PER_SPLIT = 256  # Fewer do not repay the launch that joins them.
+ROWS_PER_KEY = 6  # Joining the splits of so many rows takes as long as a job takes for one key.
 MAX_SPLITS = 128
+JOB_KEYS = 128  # A Hopper job takes as long to start and end as for so many keys.
+BARRIER_BYTES = 1024
+SPARE_REGISTERS = 180  # Of a consumer's 232, beside addresses and the like.
 MAX_RESIDENT = 4  # Portable blocks on an SM that splitting aims for.
 
 Choice = TypeVar("Choice")
@@ -23,9 +28,9 @@ class Tile:
     keys: int
     warps: int = 4  # Portable only. Hopper has a warpgroup for each 64 rows.
     stages: int = 2
-    packed_heads: int = 1  # Portable only; see cuda_src/attention/problem.cuh.
+    packed_heads: int = 1  # See cuda_src/attention/problem.cuh.
     splits: int = 1
-    lag: int = 0  # See cuda_src/attention/softmax.cuh. It pays where the output has many registers.
+    scratch_bytes: int = 0  # Of shared memory for each row, which the score uses.
     holds_queries: bool = False  # Portable only: in registers.
     cost: float = 1.0  # Measured time for each score, beside the other tiles for its dim.
 
@@ -35,33 +40,43 @@ class Tile:
 HOPPER_TILES = {
     64: (
         Tile(HOPPER, 192, 128, stages=3),
+        Tile(HOPPER, 192, 80, stages=4, cost=1.07),
         Tile(HOPPER, 128, 192, stages=3, cost=1.07),
         Tile(HOPPER, 128, 128, stages=3, cost=1.18),
     ),
-    128: (Tile(HOPPER, 128, 128, lag=8),),
-    192: (Tile(HOPPER, 128, 96, lag=8),),
-    256: (Tile(HOPPER, 128, 80, lag=8),),
+    128: (Tile(HOPPER, 128, 128),),
+    192: (Tile(HOPPER, 128, 96),),
+    256: (Tile(HOPPER, 128, 80),),
 }
 # Two strips for each warp halve the reads of shared memory, where registers allow them.
 PORTABLE_TILES = {
     64: Tile(PORTABLE, 128, 64, stages=3, holds_queries=True),
-    128: Tile(PORTABLE, 128, 64, lag=8),
-    256: Tile(PORTABLE, 64, 32, lag=8),
+    128: Tile(PORTABLE, 128, 64),
+    256: Tile(PORTABLE, 64, 64, stages=1),
 }
-SHORT_TILES = {128: Tile(PORTABLE, 64, 64, holds_queries=True), 256: PORTABLE_TILES[256]}
-# For packed sentences. Each job first searches for its sequence, which only many blocks on an SM can hide.
+# One strip for each warp: for few rows, or to leave registers to a score.
+SHORT_TILES = {
+    96: Tile(PORTABLE, 64, 64, holds_queries=True),
+    128: Tile(PORTABLE, 64, 64),
+    256: Tile(PORTABLE, 64, 32),
+}
+# For short sequences. Only many small blocks on an SM can hide how each of them starts and ends.
 SENTENCE_TILES = {
     32: Tile(PORTABLE, 16, 32, warps=1, holds_queries=True),
-    64: Tile(PORTABLE, 32, 32, warps=2, holds_queries=True),
+    128: Tile(PORTABLE, 32, 32, warps=2, holds_queries=True),
 }
-SENTENCE_TOKENS = 192  # The most, on average.
 # Blocks of one warp, each with 16 KB of the cache on its way. More in flight only lengthens the tail.
 DECODE_TILES = {
     64: Tile(PORTABLE, 16, 64, warps=1, holds_queries=True),
     128: Tile(PORTABLE, 16, 32, warps=1, holds_queries=True),
     256: Tile(PORTABLE, 16, 16, warps=1),
 }
-FLOAT_TILES = {128: Tile(PORTABLE, 64, 32), 256: Tile(PORTABLE, 32, 16, warps=2)}
+# The first of a pair has two strips for each warp, and is taken if it fills the card.
+FLOAT_TILES = {
+    64: (Tile(PORTABLE, 128, 64), Tile(PORTABLE, 64, 32)),
+    128: (Tile(PORTABLE, 128, 32, stages=1), Tile(PORTABLE, 64, 64, stages=1)),
+    256: (Tile(PORTABLE, 32, 16, warps=2),),
+}
 
 
 @dataclass(frozen=True)
@@ -77,6 +92,7 @@ class Workload:
     keys: int  # The most that one query sees.
     is_triangular: bool  # Later queries see more keys.
     is_packed: bool = False
+    score_registers: float = 0.0  # That the score holds, for each score of a thread.
 
     def row_bytes(self, tile: Tile) -> int:
         """Of a row of q, k or v in shared memory."""
@@ -95,14 +111,22 @@ def padded_dim(dim: int) -> int:
 
 
 def shared_bytes(tile: Tile, work: Workload, query_stages: int = 1) -> int:
-    return (query_stages * tile.rows + 2 * tile.stages * tile.keys) * work.row_bytes(tile)
+    tiles = (query_stages * tile.rows + 2 * tile.stages * tile.keys) * work.row_bytes(tile)
+    return tiles + tile.rows * tile.scratch_bytes + (BARRIER_BYTES if tile.kernel == HOPPER else 0)
 
 
 def choose_tile(work: Workload, target: Target) -> Tile:
-    tile = target.pinned.get("flash") or _unsplit_tile(work, target)
+    return with_splits(target.pinned.get("flash") or unsplit_tile(work, target), work, target)
+
+
+def with_splits(tile: Tile, work: Workload, target: Target) -> Tile:
+    """`tile`, its keys shared out so as to fill the card, if that saves more than joining them costs."""
     resident = 1 if tile.kernel == HOPPER else min(SM_SHARED_BYTES // shared_bytes(tile, work), MAX_RESIDENT)
     splits = min(resident * target.sm_count // work.tiles(tile), work.keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS)
-    return replace(tile, splits=max(splits, 1)) if tile.splits == 1 else tile
+    if tile.splits > 1 or splits < 2:
+        return tile
+    saved_keys, rows = work.keys - work.keys // splits, work.sequences * work.heads * work.queries
+    return replace(tile, splits=splits) if work.dtype == F32 or saved_keys * ROWS_PER_KEY > rows else tile
 
 
 def is_mirrored(tile: Tile, work: Workload, target: Target) -> bool:
@@ -110,28 +134,58 @@ def is_mirrored(tile: Tile, work: Workload, target: Target) -> bool:
     return work.is_triangular and tile.splits == 1 and work.tiles(tile) > target.sm_count
 
 
-def _unsplit_tile(work: Workload, target: Target) -> Tile:
+def band_heads(work: Workload, tiles: int, target: Target) -> int:
+    """How many heads, of `tiles` each, the portable blocks take together: about four waves of them."""
+    return ceil_div(8 * target.sm_count, tiles) if work.is_triangular else 1
+
+
+def unsplit_tile(work: Workload, target: Target) -> Tile:
+    # Hopper's loads can pack only a number of heads that divides the tile.
+    has_few_rows = work.queries * math.gcd(work.group, 128) <= 64
+    if target.backend != HOPPER or work.dtype == F32 or has_few_rows or _is_short(work) or work.keys == 0:
+        return replace(_portable_tile(work, target), packed_heads=work.group)
+    choices = (
+        (Tile(HOPPER, 128, _keys_beside_score(work)),)
+        if work.score_registers
+        else _for_dim(HOPPER_TILES, work)
+    )
+    packed = (replace(tile, packed_heads=math.gcd(work.group, tile.rows)) for tile in choices)
+    return min(packed, key=lambda tile: _hopper_time(tile, work, target))
+
+
+def _is_short(work: Workload) -> bool:
+    """Whether the sentence tiles are faster. Packing favours them, since it leaves large tiles half empty."""
+    most = (192 if work.dim <= 64 else 128) if work.is_packed else (72 if work.dim <= 64 else 64)
+    return work.dim <= max(SENTENCE_TILES) and max(work.queries, work.keys) <= most
+
+
+def _portable_tile(work: Workload, target: Target) -> Tile:
+    rows = work.queries * work.group
     if work.dtype == F32:
-        return replace(_for_dim(FLOAT_TILES, work), packed_heads=work.group)
-    if work.is_packed and work.dim <= 64 and 16 < work.keys <= work.queries <= SENTENCE_TOKENS:
-        return replace(_for_dim(SENTENCE_TILES, work), packed_heads=work.group)
-    if work.queries <= 64 or work.keys == 0:
-        tiles = DECODE_TILES if work.queries * work.group <= 16 else SHORT_TILES
-        return replace(_for_dim(tiles, work), packed_heads=work.group)
-    if target.backend != HOPPER:
-        return _for_dim(PORTABLE_TILES, work)
-    return min(_for_dim(HOPPER_TILES, work), key=lambda tile: _hopper_time(tile, work, target))
+        choices = _for_dim(FLOAT_TILES, work)
+        waves = work.tiles(choices[0]) / target.sm_count
+        is_large = rows > 64 and not work.score_registers and waves >= (4 if work.is_triangular else 1.5)
+        return choices[0 if is_large else -1]
+    if rows <= 16:
+        return _for_dim(DECODE_TILES, work)
+    if _is_short(work):
+        return _for_dim(SENTENCE_TILES, work)
+    return _for_dim(SHORT_TILES if rows <= 64 or work.score_registers else PORTABLE_TILES, work)
+
+
+def _keys_beside_score(work: Workload) -> int:
+    """The most for which a thread's outputs, scores, weights and what the score holds fit its registers."""
+    for_each_16_keys = 8 * (1.5 + work.score_registers)
+    return 16 * min(int((SPARE_REGISTERS - work.dim / 2) / for_each_16_keys), 8)
 
 
 def _hopper_time(tile: Tile, work: Workload, target: Target) -> float:
     """In arbitrary units: the rows that the busiest SM takes, times the keys that they visit."""
     together = 2 if is_mirrored(tile, work, target) else 1
-    shares = work.sequences * work.heads * ceil_div(work.queries, together * tile.rows)
+    shares = work.tiles(replace(tile, rows=together * tile.rows))
     rows = ceil_div(shares, target.sm_count) * together * tile.rows
     keys = work.keys + (2 * tile.rows if work.is_triangular or work.keys < work.queries else 0)
-    return (
-        rows * (ceil_div(keys, tile.keys) + 1) * tile.keys * tile.cost
-    )  # A job starts and ends in one step.
+    return rows * (round_up(keys, tile.keys) + JOB_KEYS) * tile.cost
 
 
 def _for_dim(table: dict[int, Choice], work: Workload) -> Choice:

@@ -1,26 +1,28 @@
 """The plan for flash attention with SAM's position bias.
 
-Two batched products first make each query's gh + gw bias terms, in float32. The flash kernel adds them to
-its scores (cuda_src/attention/sam_scores.cuh), so no n x n array exists.
+Each query has gh + gw bias terms, which the flash kernel adds to its scores, so no n x n array exists. Where
+they fit its shared memory it makes them itself; otherwise two products do. See attention/sam_scores.cuh.
 """
 
-import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from cuspear.dtypes import F32
 from cuspear.kernels.attention import flash_parts, flash_tiling
 from cuspear.kernels.attention.flash import Attention, plan_attention
 from cuspear.kernels.attention.flash_parts import Score
-from cuspear.kernels.attention.flash_tiling import Tile
+from cuspear.kernels.attention.flash_tiling import Tile, Workload
 from cuspear.kernels.copy import empty_aligned, staged_input
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.gemm import Product, plan_product
-from cuspear.runtime.plan import Plan
-from cuspear.runtime.target import HOPPER
+from cuspear.runtime.arguments import cuda_type
+from cuspear.runtime.plan import Plan, round_up
+from cuspear.runtime.target import HOPPER, PORTABLE, SHARED_BYTES, Target
 from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import can_map
 
-MAX_BIAS_REGISTERS = 48
+FUSED_WIDTHS = range(8, 129)
+MIN_FUSED_SCALE = 1e-6  # The terms are divided by it.
 
 
 def plan_sam_flash(
@@ -38,20 +40,38 @@ def plan_sam_flash(
     if out.size == 0:
         return
     height, width = grid
+    dim = q.shape[3]
     q = staged_input(plan, q, lambda x: can_map(x) and x.merged(0) is not None)
-    fields = {
-        "by_row": _bias_terms(plan, q, rel_pos_h, grid, axis=0),
-        "by_column": _bias_terms(plan, q, rel_pos_w, grid, axis=1),
-        "width": divisor(width),
-        "height": height,
-        "scale": scale,
-    }
-    call = Attention(q, k, v, flash_parts.window_mask(), Score("attention::SamBias", fields))
-    tile = flash_tiling.choose_tile(call.workload(), plan.target)
-    if aligned := _aligned_tile(tile, width, call.workload().dim):
-        tile = plan.target.pinned.get("flash", aligned)
-        call = replace(call, score=Score(f"attention::AlignedSamBias<{width}, {tile.keys}>", fields))
-    plan_attention(plan, out, None, call, tile)
+    rel_pos_h, rel_pos_w = (staged_input(plan, table, can_map) for table in (rel_pos_h, rel_pos_w))
+    call = Attention(q, k, v, flash_parts.window_mask(), flash_parts.scaled(scale))
+    can_fuse = (
+        q.dtype != F32 and dim % 8 == 0 and dim <= 128 and MIN_FUSED_SCALE < scale < 1 / MIN_FUSED_SCALE
+    )
+    tile = _fused_tile(call.workload(), grid, plan.target) if can_fuse and width in FUSED_WIDTHS else None
+    if tile:
+        fields = {
+            "q": q,
+            "rel_pos_h": rel_pos_h,
+            "rel_pos_w": rel_pos_w,
+            "dim": dim,
+            "inverse_scale": 1 / scale,
+        }
+        score = Score(
+            f"attention::SamBias<{cuda_type(q.dtype)}, {height}, {width}>",
+            fields,
+            folded_scale=scale,
+            registers=0,
+        )
+    else:
+        fields = {
+            "by_row": _bias_terms(plan, q, rel_pos_h, grid, axis=0),
+            "by_column": _bias_terms(plan, q, rel_pos_w, grid, axis=1),
+            "width": divisor(width),
+            "height": height,
+            "scale": scale,
+        }
+        score = Score("attention::StoredSamBias", fields, registers=2)
+    plan_attention(plan, out, None, replace(call, score=score), tile)
 
 
 def _bias_terms(plan: Plan, q: Tensor, table: Tensor, grid: tuple[int, int], axis: int) -> Tensor:
@@ -61,21 +81,29 @@ def _bias_terms(plan: Plan, q: Tensor, table: Tensor, grid: tuple[int, int], axi
     """
     side, dim = grid[axis], q.shape[-1]
     terms = empty_aligned(plan, (*q.shape[:3], side), F32)
-    table = staged_input(plan, table, can_map)
     windows = replace(table, shape=(side, side, dim), strides=(table.strides[0], *table.strides))
     a, out = (x.reshape(-1, *grid, x.shape[-1]).swapaxes(1, 1 + axis) for x in (q, terms))
     plan_product(plan, Product(out, a, windows.broadcast_to((a.shape[0], *windows.shape))))
     return terms
 
 
-def _aligned_tile(tile: Tile, width: int, dim: int) -> Tile | None:
-    """A tile like `tile` that holds whole rows of the grid and has registers to spare for their bias."""
-    unit = math.lcm(width, 16)
-    keys = min(tile.keys, 128) // unit * unit
-    if keys == 0 or width % 2 or width < 8 or dim > 128:
-        return None
-    if math.lcm(width, 8) // 2 + 2 * keys // width > MAX_BIAS_REGISTERS:
-        return None
-    if tile.rows == 192 and unit == width <= 64 < 2 * width:
-        return replace(tile, keys=width, stages=4)  # One grid row at a time leaves room for three warpgroups.
-    return replace(tile, rows=min(tile.rows, 128 if tile.kernel == HOPPER else 64), keys=keys)
+def _fused_tile(work: Workload, grid: tuple[int, int], target: Target) -> Tile | None:
+    """The first tile of whole grid rows whose terms fit, laid out as SamBias's StripScores has them."""
+    height, width = grid
+    for tile in _candidates(work, target):
+        grid_rows = min(max(tile.keys // width, 1), height)
+        keys = round_up(grid_rows * width, 16)
+        floats = round_up(width, 16) + 8 + (round_up(height, keys // width) | 1)
+        fitted = replace(tile, keys=keys, scratch_bytes=4 * floats)
+        if flash_tiling.shared_bytes(fitted, work) <= SHARED_BYTES[tile.kernel]:
+            return flash_tiling.with_splits(fitted, work, target)
+    return None
+
+
+def _candidates(work: Workload, target: Target) -> Iterator[Tile]:
+    best = target.pinned.get("flash") or flash_tiling.unsplit_tile(work, target)
+    if best.kernel == HOPPER:
+        for rows in (best.rows, 128):
+            for keys, stages in ((128, 3), (128, 2), (64, 2)):
+                yield Tile(HOPPER, rows, keys, stages=stages)
+    yield from (Tile(PORTABLE, 64, 64, stages=stages, holds_queries=work.dim <= 96) for stages in (2, 1))

@@ -121,6 +121,11 @@ def _tile_edges() -> Iterator[Case]:
             yield _case((2, 1, 1, length, length, dim))
     for dim in (1, 8, 37, 96, 200):
         yield _case((2, 2, 1, 150, 150, dim), is_causal=True)
+    yield _case((1, 3, 3, 700, 77, 64))
+    yield _case((3, 4, 2, 50, 50, 32), is_causal=True)
+    for heads in (6, 7, 8):  # Some, none or all of a group's heads share a tile.
+        yield _case((2, heads, 1, 70, 900, 128), is_causal=True, kv_lengths=(900, 333))
+    yield _case((1, 2, 2, 1100, 1100, 128), F32, is_causal=True)
     yield _case((2, 3, 3, 200, 200, 64), F16)
     yield _case((1, 4, 2, 260, 260, 128), F16, is_causal=True)
 
@@ -162,6 +167,10 @@ def _masks() -> Iterator[Case]:
     yield _case(size, mask=(BF16, (4, 150, 210)), is_causal=True)
     yield _case(size, mask=(F32, (2, 1, 150, 210)), scale=-0.1, layout="bthd")
     yield _case(size, mask=(F32, (4, 1, 210)), scale=0.0, return_lse=True)
+    yield _case(size, mask=(BF16, (150, 210)), window=(70, 30))
+    for dtype, dim in ((BOOL, 128), (BF16, 128), (F32, 128), (F32, 256)):
+        yield _case((2, 2, 1, 140, 331, dim), mask=(dtype, (2, 1, 140, 331)), kv_lengths=(331, 201))
+    yield _case((1, 2, 1, 40, 1500, 64), mask=(BF16, (2, 40, 1500)))
     yield _case(size, F32, mask=(BOOL, (2, 4, 150, 210)))
     yield _case(size, F32, mask=(F32, (150, 210)), is_causal=True)
     yield _case((1, 2, 2, 410, 410, 64), mask=(BOOL, (410, 410)), packing=PACKING)
