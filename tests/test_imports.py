@@ -7,7 +7,7 @@ from toolchain import ROOT
 
 # A part may import those of earlier levels, and none of its own level but itself.
 LEVELS = [
-    {"atomic", "display", "dtypes", "version"},
+    {"atomic", "display", "dtypes", "origin", "version"},
     {"adamw_layout", "delta_layout"},
     {"runtime", "reference"},
     {"kernels"},

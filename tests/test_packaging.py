@@ -1,11 +1,16 @@
 """What importing the package costs and needs, and what its wheel holds."""
 
+import json
+import re
 import subprocess
 import sys
 import zipfile
 
 import pytest
 from toolchain import ROOT, needs_nvrtc, run_python
+
+from cuspear.origin import install_command
+from cuspear.runtime import libraries
 
 
 def test_importing_every_public_name_loads_no_heavy_library():
@@ -52,6 +57,43 @@ def test_the_cpu_works_with_one_warning_and_asking_for_the_gpu_says_what_is_miss
         print(len(caught), y.shape)
     """
     assert run_python(code, CUSPEAR_DEVICE="", **missing) == "1 (1, 5, 2, 16)"
+
+
+@pytest.mark.parametrize(
+    ("origin", "requirement"),
+    [
+        ({"url": "file:///w/c.whl", "archive_info": {}}, '"cuspear[plot] @ file:///w/c.whl"'),
+        (
+            {"url": "file:///r", "vcs_info": {"vcs": "git", "commit_id": "1f"}},
+            '"cuspear[plot] @ git+file:///r@1f"',
+        ),
+        ({"url": "file:///r", "dir_info": {"editable": True}}, '".[plot]" in a checkout'),
+        (None, '".[plot]" in a checkout'),
+    ],
+    ids=["wheel", "git", "checkout", "unrecorded"],
+)
+def test_the_advice_to_add_an_extra_follows_how_cuspear_was_installed(
+    origin, requirement, tmp_path, monkeypatch
+):
+    (folder := tmp_path / "cuspear-0.1.0.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: cuspear\nVersion: 0.1.0\n")
+    if origin:
+        (folder / "direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert install_command("plot") == f"pip install {requirement}"
+
+
+@pytest.mark.parametrize(
+    ("driver", "advice"),
+    [
+        (0, "no driver is installed"),
+        (12080, "uninstall CuPy.*cuda12"),
+        (11080, "its own"),
+        (13000, "its own"),
+    ],
+)
+def test_an_absent_driver_is_told_from_one_that_is_too_old_for_cupy(driver, advice):
+    assert re.search(advice, libraries._driver_problem(RuntimeError("its own words"), driver, 13000))
 
 
 @needs_nvrtc

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from cuspear.origin import install_command
 from cuspear.profiler import ceilings
 from cuspear.profiler.measurement import Measurement
 
@@ -17,7 +18,7 @@ def new_figure(height: float) -> tuple["Figure", "Axes"]:
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError('plot needs matplotlib: pip install ".[plot]" in a checkout') from error
+        raise ImportError(f"plot needs matplotlib: {install_command('plot')}") from error
     return pyplot.subplots(figsize=(7, height), layout="constrained")
 
 

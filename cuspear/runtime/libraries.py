@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-INSTALL_HINT = 'install cuspear with its CUDA extra: pip install ".[cuda12]" in a checkout (or cuda13)'
+from cuspear.origin import install_command
 
 
 class CudaUnavailableError(RuntimeError):
@@ -17,12 +17,26 @@ def gpu_problem() -> str | None:
         import cuda.bindings.driver  # noqa: F401
         import cupy
     except ImportError as error:
-        return f"CuPy or cuda-bindings cannot be imported ({error}); {INSTALL_HINT}"
+        return f"CuPy or cuda-bindings cannot be imported ({error}); {_install_hint()}"
     try:
         cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
-        return f"no NVIDIA GPU with a working driver was found ({error}); check that nvidia-smi lists one"
+        versions = cupy.cuda.runtime.driverGetVersion(), cupy.cuda.driver.get_build_version()
+        return f"no NVIDIA GPU with a working driver was found {_driver_problem(error, *versions)}"
     return None
+
+
+def _driver_problem(error: Exception, driver_version: int, cupy_version: int) -> str:
+    """CUDA's own error says "insufficient" both for an old driver and for none. Versions are 1000 x major."""
+    driver_major, cupy_major = driver_version // 1000, cupy_version // 1000
+    if 12 <= driver_major < cupy_major:
+        cause = f"the driver is for CUDA {driver_major}, and this CuPy for CUDA {cupy_major}"
+        return f"({cause}); uninstall CuPy, then {install_command(f'cuda{driver_major}')}"
+    return f"({error if driver_version else 'no driver is installed'}); check that nvidia-smi lists one"
+
+
+def _install_hint() -> str:
+    return f"install the extra cuda12 or cuda13: {install_command('cuda12')}"
 
 
 def cuda_available() -> bool:
@@ -58,7 +72,7 @@ def nvrtc() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
         cause = str(error).partition("\n")[0]
-        message = f"NVRTC, the CUDA compiler, is missing ({cause}); {INSTALL_HINT}"
+        message = f"NVRTC, the CUDA compiler, is missing ({cause}); {_install_hint()}"
         raise CudaUnavailableError(message) from error
     return nvrtc
 
