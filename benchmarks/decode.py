@@ -4,7 +4,6 @@ A step must read every weight but the embedding, so its speed is given beside th
 the timed tokens, and the last step's logits, are checked against one prefill of the whole sequence.
 """
 
-import collections
 import functools
 import time
 
@@ -12,11 +11,13 @@ import click
 import numpy as np
 
 import cuspear as cs
+from cuspear.cli import output
 from cuspear.cli.bench import required_gpu
 from cuspear.models.generation import Generation
 from cuspear.nn.parameters import drawing, independent_draws
 from cuspear.ops.sampling import Sampler
 from cuspear.profiler import ceilings
+from cuspear.profiler.tracing import by_kernel
 from cuspear.runtime import raw
 from cuspear.runtime.streams import Stopwatch
 
@@ -48,12 +49,7 @@ def show_split(model, prompt):
     model(prompt[None], state=state, last_only=True)
     with cs.profiler.trace() as launches:
         model(prompt[None, :1], state=state)
-    times = collections.defaultdict(list)
-    for launch in launches:
-        times[launch.name.partition("<")[0]].append(launch.ms)
-    print(f"{'kernel, timed alone':36} launches       ms")
-    for name, ms in sorted(times.items(), key=lambda item: -sum(item[1])):
-        print(f"{name:36} {len(ms):8} {sum(ms):8.3f}")
+    output.show(output.kernel_table(by_kernel(launches)))
 
 
 def check(model, prompt, tokens, last_logits):

@@ -18,11 +18,10 @@ from cuspear.dtypes import BF16, Array
 from cuspear.nn.parameters import drawing, nothing_drawn
 from cuspear.runtime.memory import device_of
 from cuspear.testing.case import Benchmark, Case, Draw, Inputs, Outputs
+from cuspear.testing.encoder_runs import sam_flops
 
-SIDE, TOKENS, DIM, WINDOW = 1024, 4096, 768, 14
+SIDE = 1024
 TOLERANCE = 2.0**-5  # The residual stream is rounded 25 times.
-LAYERS_FLOPS = 2 * TOKENS * DIM * (12 * 12 * DIM + 4 * 2 * TOKENS + 8 * 2 * WINDOW**2)
-ENDS_FLOPS = 2 * TOKENS * (3 * 16 * 16 * DIM + DIM * 256 + 9 * 256 * 256)
 
 
 def blank_encoder(device: str) -> cs.models.SamEncoder:
@@ -30,7 +29,7 @@ def blank_encoder(device: str) -> cs.models.SamEncoder:
         return cs.models.SamEncoder(device=device)
 
 
-SHAPES = {name: value.shape for name, value in blank_encoder("cpu").state_dict().items()}
+BLANK = blank_encoder("cpu")
 
 
 def inputs(draw: Draw) -> Inputs:
@@ -39,7 +38,7 @@ def inputs(draw: Draw) -> Inputs:
             return draw.uniform(shape, BF16, 0.5, 1.5)
         return draw.normal(shape, BF16, 0.02)
 
-    weights = {name: parameter(name, shape) for name, shape in SHAPES.items()}
+    weights = {name: parameter(name, blank.shape) for name, blank in BLANK.state_dict().items()}
     return {"pixels": draw.normal((1, 3, SIDE, SIDE), BF16), **weights}
 
 
@@ -60,7 +59,7 @@ def transformers(pixels: Tensor, compiled: bool = False, **weights: Tensor) -> C
 
 def row(compiled: bool) -> Row:
     case = Case("SAM ViT-B bfloat16 1x3x1024x1024", inputs, lambda **x: in_a_graph(**x)(), TOLERANCE)
-    benchmark = Benchmark(case, lambda *whole: whole, flops=LAYERS_FLOPS + ENDS_FLOPS, timed=in_a_graph)
+    benchmark = Benchmark(case, lambda *whole: whole, flops=sam_flops(BLANK), timed=in_a_graph)
     peers = {"transformers, eager": transformers}
     if compiled:
         peers["transformers, compiled"] = partial(transformers, compiled=True)

@@ -5,7 +5,6 @@ embedding is a lookup and does not count. Afterwards one more step is checked ag
 every gradient, and every updated weight.
 """
 
-import collections
 import functools
 import math
 import time
@@ -14,8 +13,10 @@ import click
 import numpy as np
 
 import cuspear as cs
+from cuspear.cli import output
 from cuspear.cli.bench import required_gpu
 from cuspear.nn.parameters import drawing, repeated_draws
+from cuspear.profiler.tracing import by_kernel
 from cuspear.runtime.streams import Stopwatch
 
 VOCAB, DIM, MLP_DIM, HEADS, PAIRS = 32768, 2048, 5632, 16, 8
@@ -51,14 +52,7 @@ def count_flops(model):
 def show_split(step):
     with cs.profiler.trace() as launches:
         step()
-    times = collections.defaultdict(list)
-    for launch in launches:
-        times[launch.name.partition("<")[0]].append(launch.ms)
-    total = sum(map(sum, times.values()))
-    print(f"{'kernel':36} launches       ms   share")
-    for name, ms in sorted(times.items(), key=lambda item: -sum(item[1])):
-        print(f"{name:36} {len(ms):8} {sum(ms):8.2f} {sum(ms) / total:7.1%}")
-    print(f"{'all':36} {len(launches):8} {total:8.2f}")
+    output.show(output.kernel_table(by_kernel(launches)))
 
 
 def check_step(model, optimizer, ids, targets):

@@ -1,6 +1,7 @@
 """`cuspear bench attention` and `cuspear bench sam`, and the memory figures behind them."""
 
 import json
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -65,7 +66,7 @@ def test_bad_requests_are_refused(family, args, message):
 def test_scores_that_the_gpu_cannot_hold_are_refused(monkeypatch, family):
     card = DeviceInfo("cuda:0", "a GPU", (9, 0), 132, 232_448, 50 << 20, 1 << 30)
     monkeypatch.setattr(bench_attention, "required_gpu", lambda: card.device)
-    for module in (bench_attention, bench_attention.options):
+    for module in (sys.modules["cuspear.cli.bench"], bench_attention.options):
         monkeypatch.setattr(module, "device_info", lambda device: card)
     assert "and the GPU has 1 GiB" in bench(family, "--size", "8x100x1000x64", status=1)
 

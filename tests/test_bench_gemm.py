@@ -1,6 +1,7 @@
 """`cuspear bench gemm`, and the sweep of tiles behind it."""
 
 import json
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -36,7 +37,7 @@ def requested(monkeypatch):
     names = []
     card = DeviceInfo("cuda:0", "a GPU", (9, 0), 132, 232_448, 50 << 20, 1 << 30)
     monkeypatch.setattr(command, "required_gpu", lambda: card.device)
-    monkeypatch.setattr(command, "device_info", lambda device: card)
+    monkeypatch.setattr(sys.modules["cuspear.cli.bench"], "device_info", lambda device: card)
     monkeypatch.setattr(
         command, "run_and_report", lambda rows, *_: names.extend(b.case.name for _, b in rows)
     )

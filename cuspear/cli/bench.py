@@ -60,6 +60,18 @@ def required_gpu() -> str:
     return device
 
 
+def check_fits(subject: str, nbytes: int, device: str) -> None:
+    """Refuse work that the GPU cannot hold. `subject` ends in its verb, such as "the matrices take"."""
+    if nbytes > (available := device_info(device).memory_bytes):
+        raise click.ClickException(
+            f"{subject} {nbytes / 2**30:.0f} GiB, and the GPU has {available / 2**30:.0f} GiB"
+        )
+
+
+def show_failures(reports: Sequence[BenchmarkReport]) -> None:
+    output.show_problems((report.name, problem) for report in reports for problem in report.problems)
+
+
 def run_and_report(
     rows: Sequence[tuple[str, Benchmark]], backend: str | None, json_path: Path | None
 ) -> None:
@@ -81,8 +93,8 @@ def run_and_show(
     for report in reports:
         table.add_row(report.name, *_timing_cells(report), output.error_cell(report.verdict))
     output.show(table)
-    output.show_problems((report.name, problem) for report in reports for problem in report.problems)
-    output.show(f"{device_info(device).name}, {target.backend} back end.")
+    show_failures(reports)
+    output.show_card(device, target.backend)
     records = [
         {"family": name, **benchmark_record(report)}
         for name, report in zip(family_names, reports, strict=True)

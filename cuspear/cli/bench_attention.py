@@ -8,10 +8,16 @@ from typing import Any
 import click
 
 from cuspear.cli import options, output
-from cuspear.cli.bench import benchmark_record, required_gpu, run_and_report, run_and_show
+from cuspear.cli.bench import (
+    benchmark_record,
+    check_fits,
+    required_gpu,
+    run_and_report,
+    run_and_show,
+    show_failures,
+)
 from cuspear.dtypes import F32, Shape
 from cuspear.ops.attention import MAX_HEAD_DIM
-from cuspear.runtime.devices import device_info
 from cuspear.runtime.target import Target
 from cuspear.testing.attention_ladder import rungs_up_to
 from cuspear.testing.benchmarker import BenchmarkReport, run_variants
@@ -136,7 +142,7 @@ def _run(
     with options.using_backend(backend, device) as target:
         reports, results = compare(device, target)
     if size:
-        output.show(f"{device_info(device).name}, {target.backend} back end.")
+        output.show_card(device, target.backend)
     passed, others = (True, {"backend": target.backend}) if size else run_and_show(rows, backend, device)
     output.finish(passed and not any(r.problems for r in reports), json_path, device, results | others)
 
@@ -144,11 +150,7 @@ def _run(
 def _check_scores_fit(size: Size, device: str) -> int:
     """The bytes of all the scores."""
     nbytes = size.batch * size.heads * size.queries * size.keys * F32.itemsize
-    if (needed := nbytes + size.nbytes()) > (available := device_info(device).memory_bytes):
-        raise click.ClickException(
-            f"with its scores stored, {size} takes {needed / 2**30:.0f} GiB, "
-            f"and the GPU has {available / 2**30:.0f} GiB"
-        )
+    check_fits(f"with its scores stored, {size} takes", nbytes + size.nbytes(), device)
     return nbytes
 
 
@@ -171,6 +173,6 @@ def _show_variants(reports: Sequence[BenchmarkReport], footprints: Sequence[Foot
             benchmark_record(report) | {"peak_bytes": memory.peak, "scratch_bytes": memory.scratch}
         )
     output.show(table)
-    output.show_problems((report.name, problem) for report in reports for problem in report.problems)
+    show_failures(reports)
     output.show("")
     return records

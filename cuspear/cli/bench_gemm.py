@@ -10,13 +10,11 @@ from typing import Any
 import click
 
 from cuspear.cli import options, output
-from cuspear.cli.bench import benchmark_record, required_gpu, run_and_report
+from cuspear.cli.bench import benchmark_record, check_fits, required_gpu, run_and_report, show_failures
 from cuspear.dtypes import BF16, F16, F32, I8
 from cuspear.kernels.gemm.planner import MAX_SIDE
 from cuspear.kernels.gemm.tiling import Tile
-from cuspear.runtime.devices import device_info
 from cuspear.testing.benchmarker import BenchmarkReport, run_variants
-from cuspear.testing.case import Benchmark
 from cuspear.testing.compilation import compile_kernels
 from cuspear.testing.families.gemm import FAMILY, LAYOUTS, MAIN_SIZES, Size
 from cuspear.testing.gemm_sweep import Work
@@ -78,19 +76,11 @@ def gemm_command(
     rows = options.select([FAMILY], lambda _: list(by_benchmark), text)
     device = required_gpu()
     for _, benchmark in rows:
-        _check_fits(benchmark, device)
+        check_fits(f"the matrices of {benchmark.case.name} take", benchmark.nbytes, device)
     if sweep:
         _sweep([by_benchmark[benchmark] for _, benchmark in rows], device, backend, json_path)
     else:
         run_and_report(rows, backend, json_path)
-
-
-def _check_fits(benchmark: Benchmark, device: str) -> None:
-    if benchmark.nbytes > (available := device_info(device).memory_bytes):
-        raise click.ClickException(
-            f"the matrices of {benchmark.case.name} take {benchmark.nbytes / 2**30:.0f} GiB, "
-            f"and the GPU has {available / 2**30:.0f} GiB"
-        )
 
 
 def _sweep(works: Sequence[Work], device: str, backend: str | None, json_path: Path | None) -> None:
@@ -105,8 +95,8 @@ def _sweep(works: Sequence[Work], device: str, backend: str | None, json_path: P
             everything += reports
 
     _show_sweep(records)
-    output.show_problems((report.name, problem) for report in everything for problem in report.problems)
-    output.show(f"{device_info(device).name}, {target.backend} back end.")
+    show_failures(everything)
+    output.show_card(device, target.backend)
     passed = not any(report.problems for report in everything)
     output.finish(passed, json_path, device, {"backend": target.backend, "sweeps": records})
 

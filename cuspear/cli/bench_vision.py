@@ -14,7 +14,6 @@ from cuspear.cli.bench import required_gpu
 from cuspear.dtypes import BF16, F16
 from cuspear.models import GlmVisionTower, Model, SamEncoder
 from cuspear.models.checkpoint import Checkpoint
-from cuspear.runtime.devices import device_info
 from cuspear.testing import encoder_runs
 from cuspear.testing.encoder_runs import EncoderReport, Forward
 
@@ -94,7 +93,7 @@ def vision_command(
                 pins |= encoder_runs.attention_pins(forward.model.dim // forward.model.heads, target)
             records.append(_record(name, forward, encoder_runs.run_encoder(forward, pins)))
             _show(records[-1])
-    output.show(f"{device_info(device).name}, {target.backend} back end, {checkpoint or 'random weights'}.")
+    output.show_card(device, target.backend, checkpoint or "random weights")
     passed = all(variant["passed"] for record in records for variant in record["variants"])
     output.finish(
         passed, json_path, device, {"backend": target.backend, "checkpoint": checkpoint, "encoders": records}
@@ -133,11 +132,6 @@ def _show(record: Mapping[str, Any]) -> None:
         error = f"{variant['error']:.1e}" if variant["passed"] else "FAILED"
         times.add_row(variant["name"], f"{variant['ms']:.3f}", f"{variant['tflops']:.4g}", error)
     times.add_row("from host", f"{record['from_host_ms']:.3f}")
-    kernels = output.table(["kernel"], ["launches", "ms", "share"])
-    total = sum(kernel["ms"] for kernel in record["kernels"])
-    for kernel in record["kernels"]:
-        kernels.add_row(
-            kernel["name"], str(kernel["launches"]), f"{kernel['ms']:.3f}", f"{kernel['ms'] / total:.0%}"
-        )
+    kernels = output.kernel_table({k["name"]: (k["launches"], k["ms"]) for k in record["kernels"]})
     for item in (times, "", kernels, ""):
         output.show(item)

@@ -26,7 +26,13 @@ def show(item: RenderableType) -> None:
 
 
 def track(items: Sequence[T], description: str, /) -> Iterable[T]:
-    return rich.progress.track(items, description, console=Console(stderr=True), transient=True)
+    """With a progress bar, if there is a terminal to show it."""
+    console = Console(stderr=True)
+    return (
+        rich.progress.track(items, description, console=console, transient=True)
+        if console.is_terminal
+        else items
+    )
 
 
 def table(labels: Sequence[str], numbers: Sequence[str]) -> Table:
@@ -36,8 +42,21 @@ def table(labels: Sequence[str], numbers: Sequence[str]) -> Table:
     return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
 
 
+def kernel_table(kernels: Mapping[str, tuple[int, float]]) -> Table:
+    """The result of `by_kernel`, with each kernel's share of the time."""
+    shares, total = table(["kernel"], ["launches", "ms", "share"]), sum(ms for _, ms in kernels.values())
+    for name, (launches, ms) in kernels.items():
+        shares.add_row(name, str(launches), f"{ms:.3f}", f"{ms / total:.1%}")
+    return shares
+
+
 def error_cell(verdict: Verdict) -> str:
     return "FAILED" if verdict.problems else f"{verdict.largest_error:.1e}"
+
+
+def show_card(device: str, backend: str, *more: str) -> None:
+    """Print what the figures were measured on."""
+    show(f"{', '.join([device_info(device).name, f'{backend} back end', *more])}.")
 
 
 def show_problems(problems: Iterable[tuple[str, str]]) -> None:

@@ -44,6 +44,14 @@ class Trace(list[TracedLaunch]):
         return html_table(["kernel"], ["grid", "block", "registers", "shared bytes", "ms"], rows, total)
 
 
+def by_kernel(launches: Trace) -> dict[str, tuple[int, float]]:
+    """For each kernel template, its launches and their milliseconds. The slowest comes first."""
+    times: dict[str, list[float]] = {}
+    for launch in launches:
+        times.setdefault(launch.name.partition("<")[0], []).append(launch.ms)
+    return {name: (len(ms), sum(ms)) for name, ms in sorted(times.items(), key=lambda item: -sum(item[1]))}
+
+
 @contextlib.contextmanager
 def trace() -> Iterator[Trace]:
     """List the cuspear kernels that this thread launches in a `with` block, apart from those in graphs."""

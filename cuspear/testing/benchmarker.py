@@ -33,11 +33,6 @@ class BenchmarkReport:
         return self.verdict.problems
 
 
-def run_benchmark(benchmark: Benchmark, *, device: str = "cuda") -> BenchmarkReport:
-    """`run_benchmarks` for one benchmark."""
-    return run_benchmarks([benchmark], device=device)[0]
-
-
 def run_benchmarks(
     benchmarks: Sequence[Benchmark], *, device: str = "cuda", track: Track = untracked
 ) -> list[BenchmarkReport]:

@@ -37,9 +37,7 @@ class Case:
     inputs: Callable[[Draw], Inputs]
     run: Callable[..., Outputs]  # Takes the inputs by keyword.
     tolerance: float | None = None  # None for ROUNDED_ONCE of each output's type.
-    rms_tolerance: float | None = (
-        None  # If given, also a limit on each output's RMS error over its RMS value.
-    )
+    rms_tolerance: float | None = None  # If given, also limits each output's RMS error over its RMS value.
     # What else must hold, such as equal bits or known answers: from NumPy outputs to what is wrong with them.
     faults: Callable[[Outputs], list[str]] | None = None
     launches: int | None = None  # If given, how many kernels `run` launches on a GPU.

@@ -15,6 +15,7 @@ from cuspear.kernels.attention import flash_tiling
 from cuspear.kernels.gemm import tiling as gemm_tiling
 from cuspear.models import GlmVisionTower, SamEncoder
 from cuspear.profiler import compare, trace
+from cuspear.profiler.tracing import by_kernel
 from cuspear.runtime import raw
 from cuspear.runtime.target import HOPPER, PORTABLE, Target, pinned
 from cuspear.testing.case import ROUNDED_ONCE
@@ -76,14 +77,17 @@ def tower_forward(tower: GlmVisionTower, rows: int, columns: int) -> Forward:
     return Forward(tower, patches, tower_flops(tower, len(patches)), {"grid_thw": [[1, rows, columns]]})
 
 
-def sam_forward(sam: SamEncoder) -> Forward:
+def sam_flops(sam: SamEncoder) -> int:
     dim, out, tokens = sam.dim, sam.out_channels, (sam.image_size // sam.patch_size) ** 2
     keys = sum(
         sam.window**2 if sam.window and i not in sam.global_layers else tokens for i in range(sam.depth)
     )
     layers = dim * (sam.depth * (4 * dim + 2 * sam.mlp_dim) + 2 * keys)
-    flops = 2 * tokens * (3 * sam.patch_size**2 * dim + layers + out * (dim + 9 * out))
-    return Forward(sam, congruential((1, 3, sam.image_size, sam.image_size)), flops)
+    return 2 * tokens * (3 * sam.patch_size**2 * dim + layers + out * (dim + 9 * out))
+
+
+def sam_forward(sam: SamEncoder) -> Forward:
+    return Forward(sam, congruential((1, 3, sam.image_size, sam.image_size)), sam_flops(sam))
 
 
 def gemm_pins(target: Target) -> Pins:
@@ -141,9 +145,4 @@ def _by_kernel(forward: Forward, pixels: Array, graph: Graph, ms: float) -> dict
         graph(pixels)
     with trace() as launches:
         forward.model(pixels, **forward.bound)
-    times: dict[str, list[float]] = {}
-    for launch in launches:
-        times.setdefault(launch.name.partition("<")[0], []).append(launch.ms)
-    return {
-        name: (len(times[name]), sum(times[name])) for name in sorted(times, key=lambda n: -sum(times[n]))
-    }
+    return by_kernel(launches)
