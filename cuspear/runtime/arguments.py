@@ -11,8 +11,8 @@
 The name, type and offset of every field are asserted when the kernel compiles.
 """
 
+import functools
 import struct
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from cuspear.runtime.tensor import ABSENT, Tensor
 from cuspear.runtime.tensor_map import TensorMap
 
 MAP_BYTES, MAP_ALIGNMENT = 128, 64
+POINTER_BYTES = 8
 MAX_INT = 2**31 - 1
 
 _CUDA_TYPES = {
@@ -33,6 +34,7 @@ _CUDA_TYPES = {
 }
 
 
+@functools.cache  # NumPy takes microseconds to name a type.
 def cuda_type(dtype: DType) -> str:
     """The name that cuda_src gives `dtype`."""
     if dtype.name not in _CUDA_TYPES:
@@ -55,41 +57,45 @@ class Arguments:
     pointers: list[tuple[int, Tensor]] = field(default_factory=list)  # With their offsets in `data`.
     maps: list[tuple[int, TensorMap]] = field(default_factory=list)
 
-    def append_struct(self, members: Mapping[str, Any], prefix: str = "") -> None:
-        """Lay `members` out as C++ does."""
-        self._align_for(members)
+    def append_struct(self, members: dict[str, Any], prefix: str = "") -> None:
+        """Lay `members` out as C++ does. All sizes are multiples of 4, so numbers need no padding."""
+        alignment = _alignment(members)
+        self._align(alignment)
         for name, value in members.items():
-            if isinstance(value, Mapping):
+            if isinstance(value, dict):
                 self.append_struct(value, f"{prefix}{name}.")
-            else:
-                self._append(prefix + name, value)
-        self._align_for(members)
+                continue
+            kind, packed = self._prepare_for(prefix + name, value)
+            self.fields.append(Field(prefix + name, kind, len(self.data)))
+            self.data += packed
+        self._align(alignment)
 
-    def _append(self, name: str, value: Any) -> None:
-        self._align_for(value)
-        offset = len(self.data)
-        if isinstance(value, TensorMap):
-            kind, packed = "TensorMap", bytes(MAP_BYTES)
-            self.maps.append((offset, value))
-        elif isinstance(value, Tensor):
-            kind = f"View<{cuda_type(value.dtype)}, {value.ndim}>"
-            packed = struct.pack(f"Q{value.ndim}q", 0, *value.strides)
+    def _prepare_for(self, name: str, value: Any) -> tuple[str, bytes]:
+        """Pad for `value` and note any address that it holds. Returns its C++ type and its bytes."""
+        if isinstance(value, Tensor):
+            self._align(POINTER_BYTES)
             if value.slot != ABSENT:
-                self.pointers.append((offset, value))
-        elif isinstance(value, float):
-            kind, packed = "float", struct.pack("f", value)
-        elif -MAX_INT - 1 <= value <= MAX_INT:
-            kind, packed = "int", struct.pack("i", value)
-        else:
+                self.pointers.append((len(self.data), value))
+            rank = len(value.shape)
+            return f"View<{cuda_type(value.dtype)}, {rank}>", struct.pack(f"Q{rank}q", 0, *value.strides)
+        if isinstance(value, TensorMap):
+            self._align(MAP_ALIGNMENT)
+            self.maps.append((len(self.data), value))
+            return "TensorMap", bytes(MAP_BYTES)
+        if isinstance(value, float):
+            return "float", struct.pack("f", value)
+        if not -MAX_INT - 1 <= value <= MAX_INT:
             raise ValueError(f"the input is too large: {name} is {value}, and kernels take up to {MAX_INT}")
-        self.fields.append(Field(name, kind, offset))
-        self.data += packed
+        return "int", struct.pack("i", value)
 
-    def _align_for(self, value: Any) -> None:
-        self.data += bytes(-len(self.data) % _alignment(value))
+    def _align(self, alignment: int) -> None:
+        if padding := -len(self.data) % alignment:
+            self.data += bytes(padding)
 
 
-def _alignment(value: Any) -> int:
-    if isinstance(value, Mapping):
-        return max(map(_alignment, value.values()))
-    return MAP_ALIGNMENT if isinstance(value, TensorMap) else 8 if isinstance(value, Tensor) else 4
+def _alignment(members: dict[str, Any]) -> int:
+    kinds = set(map(type, members.values()))
+    own = MAP_ALIGNMENT if TensorMap in kinds else POINTER_BYTES if Tensor in kinds else 4
+    if dict not in kinds:
+        return own
+    return max(own, *[_alignment(value) for value in members.values() if isinstance(value, dict)])

@@ -1,12 +1,12 @@
 """Arrays as plans see them: everything but the address."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from cuspear.dtypes import Array, DType, Shape
 
@@ -73,21 +73,44 @@ class Tensor:
         return self.vector_width(axis) * self.dtype.itemsize == VECTOR_BYTES
 
     def __getitem__(self, index: Any) -> "Tensor":
-        """Basic indexing, as in NumPy; at least one axis must remain."""
-        return self._view(lambda ghost: ghost[index])
+        """Basic indexing, as in NumPy."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        if ... not in items:
+            items.append(...)
+        at, indexed_axes = items.index(...), len(items) - 1 - items.count(None)
+        if indexed_axes > self.ndim:
+            raise IndexError(f"too many indices for {self.ndim} axes: {index}")
+        items[at : at + 1] = [slice(None)] * (self.ndim - indexed_axes)
+
+        shape, strides, first, axes = [], [], 0, zip(self.shape, self.strides, strict=True)
+        for item in items:
+            n, step = (1, 0) if item is None else next(axes)
+            picked = range(1) if item is None else range(n)[item]
+            if isinstance(picked, range):
+                shape.append(len(picked))
+                strides.append(picked.step * step if len(picked) > 1 else 0)
+                picked = picked.start
+            first += picked * step
+        return self._view(shape, strides, 0 if 0 in shape else first)
 
     def transpose(self, *axes: int) -> "Tensor":
-        return self._view(lambda ghost: ghost.transpose(axes))
+        return self._view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 
     def swapaxes(self, first: int = -1, second: int = -2) -> "Tensor":
-        return self._view(lambda ghost: ghost.swapaxes(first, second))
+        axes = list(range(self.ndim))
+        axes[first], axes[second] = axes[second], axes[first]
+        return self.transpose(*axes)
 
     def broadcast_to(self, shape: Shape) -> "Tensor":
-        return self._view(lambda ghost: np.broadcast_to(ghost, shape))
+        if shape == self.shape:
+            return self
+        view = np.broadcast_to(self._ghost(), shape)
+        return self._view(view.shape, _element_strides(view))
 
     def reshape(self, *shape: int) -> "Tensor":
         """The same elements under another shape. Raises ValueError if that would take a copy."""
-        return self._view(lambda ghost: ghost.reshape(shape, copy=False))
+        view = self._ghost().reshape(shape, copy=False)
+        return self._view(view.shape, _element_strides(view))
 
     def can_reshape(self, *shape: int) -> bool:
         try:
@@ -101,15 +124,21 @@ class Tensor:
         shape = (*self.shape[:axis], self.shape[axis] * self.shape[axis + 1], *self.shape[axis + 2 :])
         return self.reshape(*shape) if self.can_reshape(*shape) else None
 
-    def _view(self, make_view: Callable[[Array], Array]) -> "Tensor":
-        # NumPy does the stride arithmetic, on an array that has no memory behind it and is never read.
-        byte_strides = [step * self.dtype.itemsize for step in self.strides]
-        ghost = as_strided(np.empty(1, f"u{self.dtype.itemsize}"), self.shape, byte_strides)
-        view = make_view(ghost)
-        moved = view.ctypes.data - ghost.ctypes.data if view.size else 0
-        return replace(self, shape=view.shape, strides=_element_strides(view), offset=self.offset + moved)
+    def _view(self, shape: Sequence[int], strides: Sequence[int], first_element: int = 0) -> "Tensor":
+        offset = self.offset + first_element * self.dtype.itemsize
+        return Tensor(self.slot, tuple(shape), tuple(strides), self.dtype, offset, self.misalignment)
+
+    def _ghost(self) -> Array:
+        """An array of bytes with this layout, for NumPy to do the stride arithmetic on."""
+        return unbacked(self.shape, self.strides, itemsize=1, address=VECTOR_BYTES)
+
+
+def unbacked(shape: Shape, byte_strides: Shape, itemsize: int, address: int) -> Array:
+    """A NumPy array at any address, such as a GPU's, so it must never be read."""
+    layout = {"shape": shape, "strides": byte_strides, "typestr": f"|V{itemsize}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (address, True)}))
 
 
 def _element_strides(array: Array) -> Shape:
-    pairs = zip(array.shape, array.strides, strict=True)
-    return tuple(step // array.itemsize if n > 1 else 0 for n, step in pairs)
+    itemsize, pairs = array.itemsize, zip(array.shape, array.strides, strict=True)
+    return tuple([step // itemsize if n > 1 else 0 for n, step in pairs])
