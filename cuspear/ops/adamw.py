@@ -11,7 +11,7 @@ from cuspear.adamw_layout import GRAD, PARAMETER, Settings
 from cuspear.dtypes import Array
 from cuspear.kernels.adamw import plan_adamw
 from cuspear.ops import checks
-from cuspear.ops.checks import Result
+from cuspear.ops.checks import Result, non_negative as non_negative
 from cuspear.ops.dispatch import Op
 from cuspear.reference import adamw as reference
 from cuspear.runtime import graphs, memory
@@ -35,12 +35,6 @@ def adamw(
         arrays[PARAMETER + names[0]] = parameter
         arrays.update((GRAD + name, grads[name]) for name in names)
     return _op_for(settings.names)(arrays, settings=settings)
-
-
-def non_negative(name: str, value: Any) -> float:
-    if checks.scalar(name, value) < 0:
-        raise ValueError(f"{name} must be at least 0, got {value}")
-    return float(value)
 
 
 def _rate_beside(state: Array, rate: Any) -> Array:

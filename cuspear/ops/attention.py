@@ -9,9 +9,8 @@ from cuspear.dtypes import Array, compute_type
 from cuspear.kernels.attention.flash import plan_flash
 from cuspear.kernels.attention.ladder import plan_naive, plan_tiled
 from cuspear.ops import checks
-from cuspear.ops.checks import Result
+from cuspear.ops.checks import Result, flag
 from cuspear.ops.dispatch import Op
-from cuspear.ops.gemm import flag
 from cuspear.reference import attention as reference
 from cuspear.reference.attention import Window, resolved_scale
 from cuspear.runtime.plan import Plan
@@ -136,8 +135,7 @@ def _check_shapes(
     if mask is not None:
         checks.array("mask", mask, None, [np.dtype(bool), *checks.beside(q)])
         scores = [batch, heads, queries, keys]
-        pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
-        if mask.ndim > len(scores) or any(n not in (1, wanted) for n, wanted in pairs):
+        if not checks.broadcasts(mask, scores):
             raise ValueError(f"mask must broadcast to {scores}, got {list(mask.shape)}")
     lse = Result((batch, heads, queries), compute_type(q.dtype))
     return Result(q.shape, q.dtype), lse if return_lse else None

@@ -1,15 +1,16 @@
 """Argument checks. Each error names the argument, what came and what is accepted."""
 
-import contextlib
 import math
 import numbers
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuspear.dtypes import F32, F64, FLOATS, Array, DType, Shape
+from cuspear.dtypes import F32, F64, FLOATS, Array, DType, Shape, compute_type
 from cuspear.runtime import memory
+
+_FLOAT32_MAX = float(np.finfo(F32).max)
 
 
 class Result(NamedTuple):
@@ -19,14 +20,18 @@ class Result(NamedTuple):
     dtype: DType
 
 
-@contextlib.contextmanager
-def blaming(caller: str) -> Iterator[None]:
-    """Start the message of a failed check with the name of the function that the user called."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        error.args = (f"{caller}: {error}",)
-        raise
+class blaming:
+    """Starts the message of a check that fails in its block with the name of what the user called."""
+
+    def __init__(self, caller: str) -> None:
+        self._caller = caller
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, TypeError | ValueError):
+            error.args = (f"{self._caller}: {error}",)
 
 
 def array(
@@ -37,12 +42,22 @@ def array(
         raise TypeError(f"{name} must be an array, got None")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must be {_one_of([d.name for d in dtypes])}, got {value.dtype}")
-    if shape is not None:
-        pairs = zip(shape, value.shape, strict=False)
-        if len(shape) != value.ndim or any(want != n for want, n in pairs if not isinstance(want, str)):
-            raise ValueError(
-                f"{name} must have shape [{', '.join(map(str, shape))}], got {list(value.shape)}"
-            )
+    if shape is not None and not _has_shape(value.shape, shape):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(value.shape)}")
+
+
+def _has_shape(shape: Shape, wanted: Sequence[int | str]) -> bool:
+    if len(shape) != len(wanted):
+        return False
+    for axis, n in enumerate(wanted):  # noqa: SIM110, since a generator takes twice as long.
+        if n != shape[axis] and not isinstance(n, str):
+            return False
+    return True
+
+
+def broadcasts(value: Array, shape: Sequence[int]) -> bool:
+    pairs = zip(reversed(value.shape), reversed(shape), strict=False)
+    return value.ndim <= len(shape) and all(n in (1, full) for n, full in pairs)
 
 
 def beside(data: Array) -> list[DType]:
@@ -50,9 +65,22 @@ def beside(data: Array) -> list[DType]:
     return list(dict.fromkeys([data.dtype, F32]))
 
 
+def state_types(data: Array) -> list[DType]:
+    """The types that a state, or a parameter that stays in float32, may have beside `data`."""
+    return list(dict.fromkeys([F32, compute_type(data.dtype)]))
+
+
 def choice(name: str, value: Any, accepted: Sequence[Any]) -> None:
-    if np.ndim(value) or value not in accepted:
+    if (not isinstance(value, str | int | None) and np.ndim(value)) or value not in accepted:
         raise ValueError(f"{name} must be {_one_of([repr(a) for a in accepted])}, got {value!r}")
+
+
+def flag(caller: str, name: str, value: Any) -> bool:
+    """`value` as a bool. Truth alone will not do: BLAS's "N", for no transpose, is true."""
+    if type(value) is bool:
+        return value
+    choice(f"{caller}: {name}", value, [False, True])
+    return bool(value)
 
 
 def count(name: str, value: Any, minimum: int = 1) -> int:
@@ -68,12 +96,20 @@ def scalar(name: str, value: Any) -> float:
     """`value` as a float that is finite in float32."""
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a real number, got {value!r}")
-    if not math.fabs(value) <= float(np.finfo(F32).max):
+    if not math.fabs(value) <= _FLOAT32_MAX:
         raise ValueError(f"{name} must be finite in float32, got {value}")
     return float(value)
 
 
-def indices(name: str, value: Array, shape: Sequence[int | str]) -> None:
+def non_negative(name: str, value: Any) -> float:
+    if scalar(name, value) < 0:
+        raise ValueError(f"{name} must be at least 0, got {value}")
+    return float(value)
+
+
+def indices(name: str, value: Array, shape: Sequence[int | str] | None) -> None:
+    if value is None:
+        raise TypeError(f"{name} must be an array or a list, got None")
     if value.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, got {value.dtype}")
     array(name, value, shape, [value.dtype])

@@ -9,10 +9,8 @@ from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.conv import causal_conv1d
 from cuspear.ops.dispatch import Op, copy
-from cuspear.ops.gradient import gradient_of
-from cuspear.ops.overlap import check_apart
+from cuspear.ops.gradient import final_gradient, gradient_of, hold, taking_blame
 from cuspear.reference.conv_backward import causal_conv1d_backward
-from cuspear.runtime import memory
 
 NAME = "causal_conv1d_vjp"
 
@@ -26,6 +24,7 @@ class ConvGradients(NamedTuple):
     state: Array
 
 
+@taking_blame
 def causal_conv1d_vjp(
     x: Array,
     weight: Array,
@@ -41,32 +40,15 @@ def causal_conv1d_vjp(
     `pullback(dy)` takes the result's gradient, and `pullback(dy, dstate)` also that of the final state. It
     holds the inputs by reference and saves only a copy of the state, so `out` must lie apart from them.
     """
-    given = {"x": x, "weight": weight, "bias": bias, "state": state}
-    held: dict[str, Array] = {
-        name: array if array is None else memory.adopt(array, f"{NAME}: {name}")
-        for name, array in given.items()
-    }
-    check_apart(NAME, out, held)
+    held = hold(NAME, out, x=x, weight=weight, bias=bias, state=state)
     entry = None if state is None else copy(held["state"])
     y = causal_conv1d(**held, activation=activation, cu_seqlens=cu_seqlens, out=out)
     like_y = Result(held["x"].shape, held["x"].dtype)
 
     def pullback(dy: Array, dstate: Array = None) -> ConvGradients:
-        if dstate is not None:
-            if entry is None:
-                raise ValueError(
-                    f"{NAME}: dstate is the gradient of the final state, so the call needs a state"
-                )
-            dstate = gradient_of(Result(entry.shape, compute_type(like_y.dtype)), f"{NAME}: dstate", dstate)
-        arrays = {
-            **held,
-            "state": entry,
-            "cu_seqlens": cu_seqlens,
-            "dy": gradient_of(like_y, f"{NAME}: dy", dy),
-        }
-        dweight, dx, dbias, dentry = CONV_BACKWARD(
-            arrays | {"dfinal": dstate, "dx": None}, activation=activation
-        )
+        dy, dfinal = gradient_of(like_y, f"{NAME}: dy", dy), final_gradient(NAME, entry, held["x"], dstate)
+        arrays = {**held, "state": entry, "cu_seqlens": cu_seqlens, "dy": dy, "dfinal": dfinal, "dx": None}
+        dweight, dx, dbias, dentry = CONV_BACKWARD(arrays, activation=activation)
         return ConvGradients(dx, dweight, dbias, dentry)
 
     return y, pullback

@@ -4,7 +4,7 @@ Its errors carry the layer's name, since that is what the user called.
 """
 
 from cuspear.delta_layout import Layout
-from cuspear.dtypes import F32, Array, compute_type
+from cuspear.dtypes import Array
 from cuspear.kernels.kda.layer import plan_mix
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
@@ -30,7 +30,7 @@ def _check(
 ) -> Result:
     checks.array("projected", projected, ["B", "T", layout.total])
     (batch, tokens, _), heads, dim = projected.shape, layout.heads, layout.dim
-    wide = dict.fromkeys([F32, compute_type(projected.dtype)])
+    wide = checks.state_types(projected)
     checks.array("conv_weight", conv_weight, [layout.conv_channels, 1, "W"], wide)
     if layout.low_rank_gates:
         checks.array("gate_weight", gate_weight, [2 * heads * dim, dim], [projected.dtype])

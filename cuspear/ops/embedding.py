@@ -30,9 +30,7 @@ def embedding_vjp(weight: Array, ids: Array) -> tuple[Array, Callable[..., Array
 
 
 def _check_ids(ids: Array, count: int, dim: int) -> None:
-    if ids is None:
-        raise TypeError("ids must be an array or a list, got None")
-    checks.indices("ids", ids, ids.shape)
+    checks.indices("ids", ids, None)
     if max(ids.size, count, dim) > MAX_COUNT:
         raise ValueError(f"tokens, count and dim can each be up to {MAX_COUNT}, got {ids.size, count, dim}")
     if isinstance(ids, np.ndarray):

@@ -7,7 +7,7 @@ import numpy as np
 from cuspear.dtypes import BF16, F16, F32, FLOATS, I8, I32, Array, DType, Shape
 from cuspear.kernels.gemm import plan_gemm
 from cuspear.ops import checks
-from cuspear.ops.checks import Result
+from cuspear.ops.checks import Result, flag as flag
 from cuspear.ops.dispatch import Op
 from cuspear.reference import gemm as reference
 from cuspear.runtime import memory
@@ -81,13 +81,6 @@ def _multiply(
     )
 
 
-def flag(caller: str, name: str, value: Any) -> bool:
-    """`value` as a bool. Truth alone will not do: BLAS's "N", for no transpose, is true."""
-    if type(value) is not bool:
-        checks.choice(f"{caller}: {name}", value, [False, True])
-    return bool(value)
-
-
 def result_type(caller: str, operand: Array, out_dtype: Any, out: Array) -> DType:
     """The type that `out_dtype` names, or else the default for a product of `operand`."""
     if out_dtype is not None:
@@ -139,8 +132,7 @@ def _check(
         if c is None:
             raise ValueError(f"beta is {beta}, so c must be given")
         checks.array("c", c, None, addend_types)
-        pairs = zip(reversed(c.shape), reversed(shape), strict=False)
-        if c.ndim > len(shape) or any(n not in (1, full) for n, full in pairs):
+        if not checks.broadcasts(c, shape):
             raise ValueError(f"c must broadcast to the result's shape {list(shape)}, got {list(c.shape)}")
     return Result(shape, out_dtype)
 

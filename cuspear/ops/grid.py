@@ -7,6 +7,7 @@ from cuspear.kernels.grid import plan_add_positions, plan_neighbourhoods
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op, copy
+from cuspear.ops.sam import check_tables
 from cuspear.reference import grid as reference
 from cuspear.runtime.plan import ceil_div
 
@@ -70,9 +71,7 @@ def _check_attention(
     if dim > MAX_HEAD_DIM:
         raise ValueError(f"a head can have up to {MAX_HEAD_DIM} channels, got {dim}")
     checks.array("padding", padding, qkv.shape[3:], [qkv.dtype])
-    for name, table in {"rel_pos_h": rel_pos_h, "rel_pos_w": rel_pos_w}.items():
-        checks.array(name, table, ["rows", dim], checks.beside(qkv))
-        checks.count(f"the number of rows of {name}", table.shape[0])
+    check_tables(rel_pos_h, rel_pos_w, qkv)
     if window is not None:
         checks.count("window", window)
     return Result((*qkv.shape[:3], heads * dim), qkv.dtype)

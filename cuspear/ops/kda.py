@@ -1,6 +1,6 @@
 """Kimi Delta Attention, and Gated DeltaNet as its case with one decay a head."""
 
-from cuspear.dtypes import F32, Array, compute_type
+from cuspear.dtypes import Array
 from cuspear.kernels.kda import plan_kda
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
@@ -110,8 +110,7 @@ def _check(
 
     sequences = checks.sequence_count(cu_seqlens, batch, tokens)
     if state is not None:
-        types = dict.fromkeys([F32, compute_type(v.dtype)])
-        checks.array("state", state, [sequences, heads, key_dim, value_dim], types)
+        checks.array("state", state, [sequences, heads, key_dim, value_dim], checks.state_types(v))
     return Result(v.shape, v.dtype)
 
 

@@ -9,11 +9,9 @@ from cuspear.kernels.kda.backward import plan_kda_backward
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op, copy
+from cuspear.ops.gradient import final_gradient, gradient_of, hold, taking_blame
 from cuspear.ops.kda import KDA
-from cuspear.ops.overlap import check_apart
-from cuspear.ops.swr import cotangent
 from cuspear.reference.kda_backward import kda_backward
-from cuspear.runtime import memory
 
 PER_TOKEN = ("q", "k", "v", "g", "beta")
 TARGETS = tuple(f"d{name}" for name in PER_TOKEN)
@@ -47,14 +45,18 @@ class KdaPullback:
 
         A target has the shape and the type of its input, and lies apart from dy, the inputs and the others.
         """
-        dtype = self._arrays["v"].dtype
-        if dstate is not None:
-            dstate = cotangent("kda_vjp: dstate", dstate, compute_type(dtype))
-        arrays = {**self._arrays, "dy": cotangent("kda_vjp: dy", dy, dtype), "dstate": dstate}
+        v = self._arrays["v"]
+        dy = gradient_of(Result(v.shape, v.dtype), "kda_vjp: dy", dy)
+        arrays = {
+            **self._arrays,
+            "dy": dy,
+            "dstate": final_gradient("kda_vjp", self._arrays["state"], v, dstate),
+        }
         arrays |= {f"d{name}": targets.get(name) for name in PER_TOKEN}
         return KdaGradients(*KDA_BACKWARD(arrays, **self._options))._replace(**targets)
 
 
+@taking_blame
 def kda_vjp(
     q: Array,
     k: Array,
@@ -78,9 +80,7 @@ def kda_vjp(
     may be called again. It holds the inputs by reference and saves only a copy of the state, so `out` must
     lie apart from them.
     """
-    given = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "A_log": A_log, "dt_bias": dt_bias, "state": state}
-    held = {name: x if x is None else memory.adopt(x, f"kda_vjp: {name}") for name, x in given.items()}
-    check_apart("kda_vjp", out, held)
+    held = hold("kda_vjp", out, q=q, k=k, v=v, g=g, beta=beta, A_log=A_log, dt_bias=dt_bias, state=state)
     options = {
         "scale": scale,
         "normalize_qk": normalize_qk,
@@ -96,12 +96,7 @@ def _check(dy: Array, dstate: Array, **arguments: Any) -> tuple[Result | None, .
     targets = [arguments.pop(name) for name in TARGETS]
     output = KDA.check(**arguments)
     assert isinstance(output, Result)
-    checks.array("dy", dy, output.shape, [output.dtype])
     state = arguments["state"]
-    if dstate is not None:
-        if state is None:
-            raise ValueError("dstate is the gradient of the final state, so the call needs a state")
-        checks.array("dstate", dstate, state.shape)
 
     results: list[Result | None] = []
     for name, target in zip(PER_TOKEN, targets, strict=True):

@@ -32,6 +32,11 @@ class Heads(NamedTuple):
     window: int | None  # The keys that a query sees, its own included.
     theta: float | None
 
+    @property
+    def reach(self) -> tuple[int | None, int]:
+        """The `window` of `flash_attention`."""
+        return None if self.window is None else self.window - 1, 0
+
 
 def empty_cache(heads: Heads, batch: int, max_length: int | None, dtype: DType, device: str) -> State:
     """Room for `max_length` tokens of each of `batch` sequences; without that, a ring."""
@@ -58,8 +63,7 @@ def self_attention(
         q, kv_lengths, recent = append(qkv, heads, state, cu_seqlens)
         k, v = (x.swapaxes(1, 2) for x in ((state.keys, state.values) if recent is None else recent))
     arrays = {"q": q, "k": k, "v": v, "mask": None, "cu_seqlens": cu_seqlens, "kv_lengths": kv_lengths}
-    window = None if heads.window is None else heads.window - 1, 0
-    return ATTEND(arrays, scale=None, window=window, layout="bthd", return_lse=False)[0]
+    return ATTEND(arrays, scale=None, window=heads.reach, layout="bthd", return_lse=False)[0]
 
 
 def self_attention_vjp(
@@ -80,7 +84,7 @@ def self_attention_vjp(
         qkv[:, :, :first_k],
         qkv[:, :, first_k:first_v],
         qkv[:, :, first_v:],
-        window=(None if heads.window is None else heads.window - 1, 0),
+        window=heads.reach,
         cu_seqlens=cu_seqlens,
         deterministic=deterministic,
     )

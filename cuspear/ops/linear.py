@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 from cuspear.dtypes import Array, DType, Shape, compute_type
 from cuspear.kernels.linear import plan_linear, plan_linear_backward
 from cuspear.ops import checks
-from cuspear.ops.checks import Result
+from cuspear.ops.checks import Result, flag
 from cuspear.ops.dispatch import Op, copy
-from cuspear.ops.gemm import check_result_type, flag, result_type
-from cuspear.ops.gradient import gradient_of
-from cuspear.ops.overlap import check_apart
+from cuspear.ops.gemm import check_result_type, result_type
+from cuspear.ops.gradient import gradient_of, hold, taking_blame
 from cuspear.reference import linear as reference
 from cuspear.reference.activations import ACTIVATIONS as ACTIVATIONS
 from cuspear.runtime import memory
@@ -56,6 +55,7 @@ def linear(
     )
 
 
+@taking_blame
 def linear_vjp(
     x: Array,
     weight: Array,
@@ -72,15 +72,9 @@ def linear_vjp(
     The gradients of weight and bias are float32; the others have their input's type. The pullback holds x,
     weight and bias by reference and recomputes the activation's input from them, so `out` must lie apart.
     """
-    x, weight = memory.adopt(x, "linear_vjp: x"), memory.adopt(weight, "linear_vjp: weight")
-    held = {
-        "x": x,
-        "weight": weight,
-        "bias": None if bias is None else memory.adopt(bias, "linear_vjp: bias"),
-    }
+    held = hold("linear_vjp", out, x=x, weight=weight, bias=bias)
     residual_type = None if residual is None else memory.adopt(residual, "linear_vjp: residual").dtype
     gated = flag("linear_vjp", "gated", gated)
-    check_apart("linear_vjp", out, held)
     y = linear(**held, activation=activation, residual=residual, gated=gated, out_dtype=out_dtype, out=out)
     return y, linear_pullback(held, y.shape, activation, gated, residual_type)
 

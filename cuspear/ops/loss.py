@@ -11,6 +11,7 @@ from cuspear.kernels.loss import MAX_SIDE, plan_cross_entropy, plan_cross_entrop
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op
+from cuspear.ops.gradient import taking_blame
 from cuspear.reference import loss as reference
 
 
@@ -28,6 +29,7 @@ def cross_entropy(logits: Array, targets: Array, *, ignore_index: int = -100) ->
     return CROSS_ENTROPY({"logits": logits, "targets": targets}, ignore_index=ignore_index)[0]
 
 
+@taking_blame
 def cross_entropy_vjp(
     logits: Array, targets: Array, *, ignore_index: int = -100
 ) -> tuple[Array, Callable[[Any], CrossEntropyGradients]]:
@@ -53,8 +55,6 @@ def _check(logits: Array, targets: Array, ignore_index: int) -> tuple[Result, Re
     checks.array("logits", logits, None)
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(f"logits must have shape [..., classes] with a class, got {list(logits.shape)}")
-    if targets is None:
-        raise TypeError("targets must be an array or a list, got None")
     checks.indices("targets", targets, logits.shape[:-1])
     classes, limits = logits.shape[-1], np.iinfo(I32)
     if max(targets.size, classes) > MAX_SIDE:

@@ -34,9 +34,7 @@ def layer_norm_gelu(x: Array, weight: Array, bias: Array, *, eps: float) -> Arra
 
 
 def check_eps(eps: float) -> float:
-    if checks.scalar("eps", eps) < 0:
-        raise ValueError(f"eps must be at least 0, got {eps}")
-    return float(eps)
+    return checks.non_negative("eps", eps)
 
 
 def _check_norm(x: Array, eps: float, **per_channel: Array) -> Result:

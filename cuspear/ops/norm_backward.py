@@ -9,7 +9,7 @@ from cuspear.kernels.norm_backward import plan_norm_backward
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op
-from cuspear.ops.gradient import gradient_of
+from cuspear.ops.gradient import gradient_of, taking_blame
 from cuspear.ops.norm import layer_norm, rms_norm
 from cuspear.reference.norm_backward import norm_backward
 
@@ -52,6 +52,7 @@ class RmsNormPullback:
         return RmsNormGradients(dx, dweight, new_dgate if dgate is None else dgate)
 
 
+@taking_blame
 def rms_norm_vjp(
     x: Array, weight: Array = None, *, eps: float = 1e-5, gate: Array = None, gate_activation: str = "sigmoid"
 ) -> tuple[Array, RmsNormPullback]:
@@ -64,6 +65,7 @@ def rms_norm_vjp(
     return y, RmsNormPullback(held, Result(y.shape, y.dtype), eps, gate_activation)
 
 
+@taking_blame
 def layer_norm_vjp(
     x: Array, weight: Array = None, bias: Array = None, *, eps: float = 1e-5
 ) -> tuple[Array, Callable[[Array], LayerNormGradients]]:

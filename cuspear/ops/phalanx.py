@@ -10,7 +10,8 @@ from cuspear.kernels.phalanx import Widths, plan_mix, plan_mix_backward, plan_pr
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op
-from cuspear.ops.swr import check_passes, check_state, cotangent, state_arrays
+from cuspear.ops.gradient import gradient_of
+from cuspear.ops.swr import check_passes, check_state, state_arrays
 from cuspear.reference import phalanx as reference
 from cuspear.state import State
 
@@ -31,10 +32,11 @@ def mix_vjp(
 ) -> tuple[Array, Callable[[Array], Array]]:
     """`mix` without a state, and a pullback from the gradient of z to that of `projected`."""
     z = mix(projected, widths, passes=passes, cu_seqlens=cu_seqlens)
-    dtype = z.dtype
+    like_z = Result(z.shape, z.dtype)
 
     def pullback(dz: Array) -> Array:
-        arrays = {"projected": projected, "dz": cotangent("Phalanx: dz", dz, dtype), "cu_seqlens": cu_seqlens}
+        dz = gradient_of(like_z, "Phalanx: dz", dz)
+        arrays = {"projected": projected, "dz": dz, "cu_seqlens": cu_seqlens}
         return MIX_BACKWARD(arrays, widths=widths, passes=passes)
 
     return z, pullback
@@ -76,8 +78,7 @@ def _check_mix(
 def _check_mix_backward(
     projected: Array, dz: Array, cu_seqlens: Array, widths: Widths, passes: int
 ) -> Result:
-    z = _check_mix(projected, None, None, cu_seqlens, widths, passes)
-    checks.array("dz", dz, z.shape, [z.dtype])
+    _check_mix(projected, None, None, cu_seqlens, widths, passes)
     return Result(projected.shape, projected.dtype)
 
 

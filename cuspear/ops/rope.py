@@ -10,8 +10,7 @@ from cuspear.kernels.rope import MAX_DIM, plan_rope
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op
-from cuspear.ops.gradient import gradient_of
-from cuspear.ops.overlap import check_apart
+from cuspear.ops.gradient import gradient_of, hold, taking_blame
 from cuspear.reference import rope as reference
 from cuspear.runtime import memory
 
@@ -29,12 +28,13 @@ def rope(x: Array, positions: Array, *, theta: float = 10000.0, out: Array = Non
     return ROPE({"x": x, "positions": positions}, out, theta=theta)
 
 
+@taking_blame
 def rope_vjp(
     x: Array, positions: Array, *, theta: float = 10000.0, out: Array = None
 ) -> tuple[Array, Callable[[Array], RopeGradients]]:
     """`rope`, and a pullback that turns the result's gradient back. It holds only `positions`."""
     if memory.is_array(positions):
-        check_apart("rope_vjp", out, {"positions": memory.adopt(positions, "rope_vjp: positions")})
+        hold("rope_vjp", out, positions=positions)
     y = rope(x, positions, theta=theta, out=out)
     x = memory.adopt(x, "rope_vjp: x")
     like_y = Result(x.shape, x.dtype)
@@ -72,8 +72,7 @@ def _check_data(x: Array, theta: float) -> Result:
 
 def _check(x: Array, positions: Array, theta: float, direction: int = 1) -> Result:
     result = _check_data(x, theta)
-    if positions is None:
-        raise TypeError("positions must be an array or a list, got None")
+    checks.indices("positions", positions, None)
     batch, tokens = x.shape[:2]
     is_shared = positions.shape in ((tokens,), (1, tokens))
     checks.indices("positions", positions, positions.shape if is_shared else [batch, tokens])

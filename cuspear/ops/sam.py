@@ -46,6 +46,12 @@ def sam_attention(
     return SAM(arrays, out, grid=sides, scale=scale, method=method)
 
 
+def check_tables(rel_pos_h: Array, rel_pos_w: Array, data: Array) -> None:
+    for name, table in {"rel_pos_h": rel_pos_h, "rel_pos_w": rel_pos_w}.items():
+        checks.array(name, table, ["rows", data.shape[-1]], checks.beside(data))
+        checks.count(f"the number of rows of {name}", table.shape[0])
+
+
 def _check(
     q: Array,
     k: Array,
@@ -62,9 +68,7 @@ def _check(
     checks.array("k", k, q.shape)
     if q.shape[2] != height * width:
         raise ValueError(f"a grid of {height} x {width} needs {height * width} tokens in q, got {q.shape[2]}")
-    for name, table in {"rel_pos_h": rel_pos_h, "rel_pos_w": rel_pos_w}.items():
-        checks.array(name, table, ["rows", q.shape[3]], checks.beside(q))
-        checks.count(f"the number of rows of {name}", table.shape[0])
+    check_tables(rel_pos_h, rel_pos_w, q)
     return Result(q.shape, q.dtype)
 
 

@@ -9,7 +9,7 @@ from cuspear.kernels.swr import plan_backward, plan_forward
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op, copy
-from cuspear.ops.overlap import check_apart
+from cuspear.ops.gradient import gradient_of, hold, taking_blame
 from cuspear.reference import swr as reference
 from cuspear.runtime import memory
 from cuspear.runtime.devices import resolve_device
@@ -49,6 +49,7 @@ def swr(
     return SWR(arrays, out, layout=layout, passes=passes)
 
 
+@taking_blame
 def swr_vjp(
     a: Array,
     u: Array,
@@ -66,12 +67,12 @@ def swr_vjp(
     """
     if state is not None:
         raise ValueError("swr_vjp: state must be None, since gradients do not pass through a state")
-    a, u = memory.adopt(a, "swr_vjp: a"), memory.adopt(u, "swr_vjp: u")
-    check_apart("swr_vjp", out, {"a": a, "u": u})
-    y = swr(a, u, layout=layout, passes=passes, cu_seqlens=cu_seqlens, out=out)
+    held = hold("swr_vjp", out, a=a, u=u)
+    y = swr(**held, layout=layout, passes=passes, cu_seqlens=cu_seqlens, out=out)
+    like_y = Result(held["u"].shape, held["u"].dtype)
 
     def pullback(dy: Array) -> SwrGradients:
-        arrays = {"a": a, "u": u, "dy": cotangent("swr_vjp: dy", dy, u.dtype), "cu_seqlens": cu_seqlens}
+        arrays = {**held, "dy": gradient_of(like_y, "swr_vjp: dy", dy), "cu_seqlens": cu_seqlens}
         return SwrGradients(*SWR_BACKWARD(arrays, layout=layout, passes=passes))
 
     return y, pullback
@@ -119,8 +120,7 @@ def check_passes(passes: int) -> None:
 
 def check_state(sums: Array, position: Array, sequences: int, heads: int, dim: int, data: Array) -> None:
     if sums is not None or position is not None:
-        types = dict.fromkeys([F32, compute_type(data.dtype)])
-        checks.array("state.sums", sums, [sequences, 2, heads, dim], types)
+        checks.array("state.sums", sums, [sequences, 2, heads, dim], checks.state_types(data))
         checks.array("state.position", position, [sequences], [I32])
 
 
@@ -141,7 +141,6 @@ def _check_backward(
     a: Array, u: Array, dy: Array, cu_seqlens: Array, layout: str, passes: int
 ) -> tuple[Result, Result]:
     du = _check(a, u, None, None, cu_seqlens, layout, passes)
-    checks.array("dy", dy, u.shape, [u.dtype])
     return Result(a.shape, a.dtype), du
 
 

@@ -101,8 +101,8 @@ def _check_embed_tokens(
     most = len(positions) - (0 if padding_id is None else checks.count("padding_id", padding_id, 0) + 1)
     if ids.shape[1] > most:
         raise ValueError(f"input_ids must have at most {most} columns, got {ids.shape[1]}")
-    if isinstance(ids, np.ndarray) and ids.size and not 0 <= ids.min() <= ids.max() < vocabulary:
-        raise ValueError(f"input_ids must be from 0 to {vocabulary - 1}, got {ids.min()} to {ids.max()}")
+    if isinstance(ids, np.ndarray):
+        checks.below("input_ids", ids, vocabulary)
     return Result((sources.size, dim), words.dtype)
 
 
