@@ -23,3 +23,9 @@ BAD_CALLS = {
 def test_an_op_and_its_vjp_each_name_themselves(op, suffix):
     with pytest.raises(ValueError, match=rf"^{op}{suffix}: \w+ must have shape"):
         getattr(cs, op + suffix)(*BAD_CALLS[op])
+
+
+def test_attention_without_a_rotary_embedding_names_itself_for_bad_packing():
+    layer = cs.nn.Attention(32, 2, rope_theta=None, dtype=np.float32, device="cpu")
+    with pytest.raises(ValueError, match=r"^Attention: cu_seqlens must"):
+        layer.vjp(X, cu_seqlens=[0, 9])

@@ -6,13 +6,21 @@ from cuspear.dtypes import Array
 from cuspear.kernels.linear import plan_gate, plan_gate_backward
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op
+from cuspear.ops.gradient import gradient_of
 from cuspear.reference import linear as reference
 
 
 def gate_vjp(sums: Array, activation: str) -> tuple[Array, Callable[[Array], Array]]:
     """activation(gate) * up from a row-major [..., (gate, up)], and a pullback to the gradient of that."""
     y = GATE({"sums": sums}, activation=activation)
-    return y, lambda dy: GATE_BACKWARD({"sums": sums, "dy": dy}, activation=activation)
+    like_y = Result(y.shape, y.dtype)
+
+    def pullback(dy: Array) -> Array:
+        return GATE_BACKWARD(
+            {"sums": sums, "dy": gradient_of(like_y, "GatedMLP: dy", dy)}, activation=activation
+        )
+
+    return y, pullback
 
 
 GATE = Op(

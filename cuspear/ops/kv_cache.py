@@ -79,6 +79,9 @@ def self_attention_vjp(
             )
         return joined
 
+    if cu_seqlens is not None:
+        with checks.blaming("Attention"):
+            checks.sequence_count(memory.adopt_indices(cu_seqlens, "cu_seqlens"), *qkv.shape[:2])
     turn(qkv, 1)
     mixed, pull = joined_attention_vjp(
         qkv[:, :, :first_k],
