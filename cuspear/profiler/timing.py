@@ -93,15 +93,18 @@ def _warm_up(call: Call) -> tuple[float, float]:
 
     raw.synchronize()
     with launcher.observing(count):
-        total_ms = _host_ms(call) + _host_ms(raw.synchronize)
-    repeats = max(3, min(int(WARM_UP_MS / total_ms), MAX_QUEUED_LAUNCHES))
+        first_ms = _host_ms(call) + _host_ms(raw.synchronize)
+    # The first call may have had to grow the memory pool, which takes milliseconds.
+    total_ms = min(first_ms, _host_ms(call) + _host_ms(raw.synchronize))
+    repeats = max(2, min(int(WARM_UP_MS / total_ms), MAX_QUEUED_LAUNCHES))
     burst = max(1, MAX_QUEUED_LAUNCHES // max(launches, 1))
     host_ms = []
     for index in range(repeats):
         if index % burst == 0:
             raw.synchronize()
         host_ms.append(_host_ms(call))
-    return float(np.median(host_ms)), total_ms
+    # The first few calls after a wait take up to five times as long as the later ones.
+    return float(np.median(host_ms[repeats // 2 :])), total_ms
 
 
 def _turns(costs_ms: Sequence[float]) -> list[int]:
