@@ -75,11 +75,10 @@ def capture(fn: Callable[..., Any], /, *args: Any, **bound: Any) -> Graph:
 def _adopt(arg: Any, name: str) -> Array:
     if isinstance(arg, State):
         raise TypeError(f"{name} is a State, which is updated in place: give it to capture by keyword")
-    if isinstance(arg, list | tuple | range):
-        array = np.asarray(arg)
-        checks.indices(name, array, array.shape)
-        return array
-    return memory.adopt(arg, name)
+    array = memory.adopt_indices(arg, name)
+    if not memory.is_array(arg):
+        checks.indices(name, array, None)
+    return array
 
 
 def _is_host_indices(array: Array) -> bool:

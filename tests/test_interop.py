@@ -80,6 +80,31 @@ def test_torch_state_is_updated_in_place(torch):
 
 
 @pytest.mark.cuda
+def test_a_tensor_from_another_stream_is_waited_for(torch):
+    u, ones = torch.zeros(1, 3, 1, DIM).cuda(), torch.ones(1, 3, 1, DIM).cuda()
+    a = gates("cuda", [1] * 3)
+    cs.swr(a, u)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        u.copy_(ones)
+        y = cs.swr(a, u)
+    assert_tokens(y, [1, 2, 3])
+
+
+@pytest.mark.cuda
+def test_a_torch_view_is_shared_and_kept_alive_and_one_that_needs_gradients_is_refused(torch):
+    view = torch.arange(12.0).cuda().reshape(3, 4).T[1:]
+    shared, address = cs.asarray(view, device="cuda"), view.data_ptr()
+    del view
+    bystander = torch.zeros(12).cuda()  # It would take over freed memory.
+    assert address_of(shared) == address
+    assert fetch(shared).tolist() == [[1, 5, 9], [2, 6, 10], [3, 7, 11]]
+    with pytest.raises(TypeError, match=r"rms_norm: x .* require gradient"):
+        cs.rms_norm(bystander.requires_grad_())
+
+
+@pytest.mark.cuda
 def test_work_goes_on_a_torch_stream(torch):
     # Adopted beforehand, since DLPack would itself order the streams.
     u, ones = torch.zeros(1, 3, 1, DIM).cuda(), torch.ones(1, 3, 1, DIM).cuda()

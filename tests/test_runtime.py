@@ -13,7 +13,7 @@ import cuspear as cs
 from cuspear.atomic import replacing
 from cuspear.dtypes import BF16, F32, I32
 from cuspear.ops import dispatch
-from cuspear.runtime import memory, raw
+from cuspear.runtime import graphs, libraries, memory, raw
 from cuspear.runtime.arguments import Arguments
 from cuspear.runtime.devices import DeviceInfo
 from cuspear.runtime.kernel import Kernel
@@ -85,6 +85,8 @@ def test_a_tensor_map_is_aligned_and_an_absent_tensor_stays_null():
     arguments = Arguments()
     arguments.append_struct({"bias": Tensor.absent(1, F32), "a": tensor_map, "rows": 1})
     assert (arguments.pointers, arguments.maps, len(arguments.data)) == ([], [(64, tensor_map)], 256)
+    arguments.append_struct({"unused": TensorMap(Tensor.absent(2, BF16), box=(64, 64))})
+    assert (len(arguments.maps), arguments.data[256:]) == (1, bytes(128))
 
 
 def test_sizes_that_a_kernel_cannot_take_are_refused_and_an_empty_grid_is_skipped():
@@ -115,6 +117,40 @@ def test_a_repeated_call_reuses_its_plan_with_new_addresses(monkeypatch):
     for part, entries in zip(parts, [1, 1, 2, 3, 3, 3], strict=True):
         np.testing.assert_array_equal(raw.download_view(dispatch.copy(x[part])), host[part])
         assert len(dispatch._memo) == entries
+
+
+@pytest.mark.cuda
+def test_tensor_maps_follow_operands_that_move_and_that_stay():
+    host = np.arange(3 * 64 * 64).reshape(3, 64, 64) % 5 - 2
+    x = cs.asarray(host, dtype=BF16, device="cuda")
+    pairs = [(0, 1), (0, 1), (2, 1), (2, 0), (0, 1)]
+    results = [cs.tensor_core_gemm(x[i], x[j]) for i, j in pairs]
+    for (i, j), result in zip(pairs, results, strict=True):
+        np.testing.assert_array_equal(cs.asnumpy(result), host[i] @ host[j])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("count", [0, 5, graphs.STAGED_BYTES // 4, graphs.STAGED_BYTES // 4 + 1])
+def test_host_indices_may_change_as_soon_as_their_upload_is_queued(count):
+    ballast = cs.zeros((2, 1 << 26), dtype=F32, device="cuda")
+    host = np.arange(count, dtype=I32)
+    for _ in range(20):
+        dispatch.copy(ballast[0], out=ballast[1])
+    uploads = [graphs.upload_indices(view, "cuda:0", "ids") for view in (host, host[::-1])]
+    host[:] = -1
+    assert [x.get().tolist() for x in uploads] == [list(range(count)), list(range(count))[::-1]]
+
+
+@pytest.mark.cuda
+def test_host_indices_are_uploaded_again_only_if_they_or_the_stream_changed():
+    host = np.arange(4, dtype=I32)
+    first, same = (graphs.upload_indices(host, "cuda:0", "ids") for _ in range(2))
+    host[2] = 9
+    changed = graphs.upload_indices(host, "cuda:0", "ids")
+    with libraries.cupy().cuda.Stream(non_blocking=True):
+        assert graphs.upload_indices(host, "cuda:0", "ids") is not changed
+    assert same is first
+    assert (first.get().tolist(), changed.get().tolist()) == ([0, 1, 2, 3], [0, 1, 9, 3])
 
 
 def test_the_default_back_end_is_the_best_that_the_card_has():
@@ -151,13 +187,15 @@ def test_a_back_end_that_is_unknown_or_that_the_card_lacks_is_refused(monkeypatc
         current_target(H100)
 
 
-def test_each_setting_that_changes_a_plan_changes_the_key_of_the_memo():
+def test_each_setting_that_changes_a_plan_changes_the_key_of_the_memo(monkeypatch):
     keys = {settings_key()}
     for setting in (cs.backend("portable"), planned_for(2), pinned(gemm=(64, 64))):
         with setting:
             keys.add(settings_key())
             assert current_target(H100) != Target()
     assert len(keys) == 4
+    monkeypatch.setenv("CUSPEAR_BACKEND", "hopper")
+    assert settings_key() not in keys
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):

@@ -131,8 +131,8 @@ def sequence_count(cu_seqlens: Array, batch: int, tokens: int) -> int:
     if cu_seqlens.size == 0:
         raise ValueError("cu_seqlens must start with 0, got an empty array")
     if isinstance(cu_seqlens, np.ndarray):
-        decreases = (cu_seqlens[1:] < cu_seqlens[:-1]).any()
-        if cu_seqlens[0] != 0 or decreases or cu_seqlens[-1] > tokens:
+        falls = np.count_nonzero(cu_seqlens[1:] < cu_seqlens[:-1])
+        if cu_seqlens[0] != 0 or falls or cu_seqlens[-1] > tokens:
             got = np.array2string(cu_seqlens, threshold=16, separator=", ")
             raise ValueError(
                 f"cu_seqlens must start with 0, never fall and end by {tokens} tokens, got {got}"

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuspear.dtypes import Array
+from cuspear.dtypes import I32, Array
 from cuspear.kernels.copy import plan_copy
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.runtime import graphs, memory
-from cuspear.runtime.devices import CPU, device_info, gpu_index
+from cuspear.runtime.devices import CPU, gpu_index, read_device
 from cuspear.runtime.launcher import Executable
 from cuspear.runtime.plan import Plan
 from cuspear.runtime.target import Target, current_target, setting, settings_key, with_pinned_choices
@@ -68,57 +68,54 @@ class Op:
 
     def __call__(self, arrays: Arrays, out: Array = None, **options: Any) -> Any:
         """The result, or a tuple if there are several. `out` takes the place of the first."""
-        cupy_array = getattr(sys.modules.get("cupy"), "ndarray", None)
-        for array in (*arrays.values(), out):
-            if array is not None and type(array) is not cupy_array:
-                results = self._adopt_and_run(arrays, out, options)
-                break
-        else:
-            results = self._run_on_gpu(arrays, out, options)
-        if out is not None:
-            results[0] = out  # The caller's own object, if it had to be adopted.
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def _run_on_gpu(self, arrays: Arrays, out: Array, options: dict[str, Any]) -> list[Array]:
-        facts: list[Any] = [self, settings_key(), *options.values()]
-        addresses = []
+        # All that a repeated call does is here and in Executable.run, where each line costs a visible share.
+        gpu_array: Any = getattr(sys.modules.get("cupy"), "ndarray", ())
+        facts, addresses = [self, settings_key(), *options.values()], []
         for array in (*arrays.values(), out):
             if array is None:
                 addresses.append(0)
                 facts.append(None)
-            else:
+            elif isinstance(array, gpu_array):
                 data = array.data
                 addresses.append(address := data.ptr)
                 facts += array.shape, array.strides, array.dtype, address % VECTOR_BYTES, data.device_id
+            else:
+                return self._adopt_and_call(arrays, out, options)
         key = tuple(facts)
         try:
-            prepared = _memo[key]
+            executable, hazards = _memo[key]
         except (KeyError, TypeError):  # An option that cannot be hashed gets its proper error from `check`.
-            prepared = self._prepare(arrays, out, options)
+            executable, hazards = prepared = self._prepare(arrays, out, options)
             _remember(key, prepared)
 
-        for slot, low, high in prepared.hazards:
+        if out is None:
+            results = executable.run(addresses)
+            return results[0] if len(results) == 1 else tuple(results)
+        for slot, low, high in hazards:
             if low < addresses[-1] - addresses[slot] < high:
-                results = self._run_on_gpu(arrays, None, options)
-                results[0] = copy(results[0], out=out)
-                return results
-        results = prepared.executable.run(addresses)
-        return results if out is None else [out, *results]
+                fresh = self(arrays, **options)
+                copy(fresh[0] if isinstance(fresh, tuple) else fresh, out=out)
+                return _starting_with(out, fresh)
+        others = executable.run(addresses)
+        return (out, *others) if others else out
 
-    def _adopt_and_run(self, given: Arrays, given_out: Array, options: dict[str, Any]) -> list[Array]:
-        arrays = {name: self._adopt(name, value) for name, value in given.items()}
-        out = self._adopt("out", given_out)
-        device = self._device(arrays, out)
-        if device == CPU:
-            return self._run_on_cpu(arrays, out, options)
-        on_host = [name for name in self.indices if isinstance(arrays[name], np.ndarray)]
-        if on_host:
-            self._validate(arrays, out, options)  # Their values can change, so this is not remembered.
-        for name in on_host:
-            arrays[name] = graphs.upload_indices(arrays[name].astype(np.int32), device, name)
-        return self._run_on_gpu(arrays, out, options)
+    def _adopt_and_call(self, given: Arrays, given_out: Array, options: dict[str, Any]) -> Any:
+        """For arguments that are not all CuPy arrays."""
+        arrays: Arrays = {name: x if x is None else self._adopt(name, x) for name, x in given.items()}
+        out = None if given_out is None else self._adopt("out", given_out)
+        on_host = [name for name, x in (*arrays.items(), ("out", out)) if isinstance(x, np.ndarray)]
+        if not on_host:
+            results = self(arrays, out, **options)
+        elif (device := self._device(arrays, out)) == CPU:
+            results = self._run_on_cpu(arrays, out, options)
+        else:  # Only indices are on the host. Their values can change, so their check is not remembered.
+            self._validate(arrays, out, options)
+            for name in on_host:
+                arrays[name] = graphs.upload_indices(arrays[name].astype(I32), device, name)
+            results = self(arrays, out, **options)
+        return results if out is None else _starting_with(given_out, results)
 
-    def _run_on_cpu(self, arrays: Arrays, out: Array, options: dict[str, Any]) -> list[Array]:
+    def _run_on_cpu(self, arrays: Arrays, out: Array, options: dict[str, Any]) -> Any:
         expected = self._validate(arrays, out, options)
         results = [result and np.empty(*result) for result in expected]
         if out is not None:
@@ -132,12 +129,12 @@ class Op:
                 for result, value in zip(results, values if len(results) > 1 else [values], strict=True):
                     if result is not None:
                         result[...] = value
-        return results
+        return results[0] if len(results) == 1 else tuple(results)
 
     def _prepare(self, arrays: Arrays, out: Array, options: dict[str, Any]) -> _Prepared:
         device = self._device(arrays, out)
         expected = self._validate(arrays, out, options)
-        plan, results = self._plan(current_target(device_info(device)), arrays, out, options, expected)
+        plan, results = self._plan(current_target(read_device(device)), arrays, out, options, expected)
         if out is None:
             return _Prepared(Executable(plan, results, gpu_index(device)), [])
         *inputs, written = _describe(*arrays.values(), out)
@@ -177,27 +174,25 @@ class Op:
             return results
 
     def _adopt(self, name: str, value: Any) -> Array:
-        if value is None:
-            return None
-        if name in self.indices and isinstance(value, list | tuple | range):
-            try:
-                return np.asarray(value) if len(value) else np.zeros(0, np.int32)
-            except ValueError as error:
-                raise ValueError(
-                    f"{self.name}: the rows of {name} must be equally long, got {value!r:.80}"
-                ) from error
-        return memory.adopt(value, f"{self.name}: {name}")
+        adopt = memory.adopt_indices if name in self.indices else memory.adopt
+        return adopt(value, f"{self.name}: {name}")
 
     def _device(self, arrays: Arrays, out: Array) -> str:
         places = {
             name: memory.device_of(array)
-            for name, array in {**arrays, "out": out}.items()
+            for name, array in (*arrays.items(), ("out", out))
             if array is not None and not (name in self.indices and isinstance(array, np.ndarray))
         }
-        if len(set(places.values())) > 1:
+        devices = set(places.values())
+        if len(devices) > 1:
             listing = ", ".join(f"{name} is on {place}" for name, place in places.items())
             raise ValueError(f"{self.name}: arrays must share a device, but {listing}; see cs.asarray")
-        return next(iter(places.values()), CPU)
+        return devices.pop() if devices else CPU
+
+
+def _starting_with(out: Array, results: Any) -> Any:
+    """An op's results, with the caller's own object as the first."""
+    return (out, *results[1:]) if isinstance(results, tuple) else out
 
 
 def _describe(*arrays: Array) -> list[Tensor | None]:

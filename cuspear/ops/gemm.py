@@ -69,15 +69,12 @@ def _multiply(
     # Equal options share a memo entry, and 1 == 1.0 == True, so each gets its one proper type first.
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = checks.scalar(f"{op.name}: alpha", alpha), checks.scalar(f"{op.name}: beta", beta)
+    if not type(trans_a) is type(trans_b) is type(tf32) is bool:
+        caller, flags = op.name, {"trans_a": trans_a, "trans_b": trans_b, "tf32": tf32}
+        trans_a, trans_b, tf32 = [flag(caller, *item) for item in flags.items()]
+    arrays = {"a": a, "b": b, "c": c if beta else None}
     return op(
-        {"a": a, "b": b, "c": c if beta else None},
-        out,
-        alpha=alpha,
-        beta=beta,
-        trans_a=flag(op.name, "trans_a", trans_a),
-        trans_b=flag(op.name, "trans_b", trans_b),
-        out_dtype=out_dtype,
-        tf32=flag(op.name, "tf32", tf32),
+        arrays, out, alpha=alpha, beta=beta, trans_a=trans_a, trans_b=trans_b, out_dtype=out_dtype, tf32=tf32
     )
 
 

@@ -38,15 +38,17 @@ def taking_blame(vjp: Callable[P, T]) -> Callable[P, T]:
 
 def hold(caller: str, out: Array, **inputs: Array) -> dict[str, Array]:
     """Adopt the inputs that a pullback will read, and refuse an `out` that overlaps one. Any may be None."""
-    held = {name: x if x is None else memory.adopt(x, f"{caller}: {name}") for name, x in inputs.items()}
+    for name, x in inputs.items():
+        if x is not None and not memory.is_on_gpu(x):
+            inputs[name] = memory.adopt(x, f"{caller}: {name}")
     if out is not None and (written := memory.adopt(out, f"{caller}: out")).size:
-        for name, x in held.items():
+        for name, x in inputs.items():
             # The bounded search tells interleaved views apart, such as two column ranges of one buffer.
             if x is not None and np.may_share_memory(
                 _footprint(written), _footprint(x), max_work=SEARCH_STEPS
             ):
                 raise ValueError(f"{caller}: out overlaps {name}, which the pullback will read")
-    return held
+    return inputs
 
 
 def gradient_of(result: Result, name: str, dy: Array) -> Array:

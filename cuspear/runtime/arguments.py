@@ -8,7 +8,8 @@
 | TensorMap | TensorMap                                |
 | dict      | a nested struct                          |
 
-The name, type and offset of every field are asserted when the kernel compiles.
+An absent Tensor, or a map of one, stays zeros. The name, type and offset of every field are asserted when
+the kernel compiles.
 """
 
 import functools
@@ -80,7 +81,8 @@ class Arguments:
             return f"View<{cuda_type(value.dtype)}, {rank}>", struct.pack(f"Q{rank}q", 0, *value.strides)
         if isinstance(value, TensorMap):
             self._align(MAP_ALIGNMENT)
-            self.maps.append((len(self.data), value))
+            if value.tensor.slot != ABSENT:
+                self.maps.append((len(self.data), value))
             return "TensorMap", bytes(MAP_BYTES)
         if isinstance(value, float):
             return "float", struct.pack("f", value)

@@ -66,14 +66,22 @@ def fingerprint(unit: Unit, arch: str) -> str:
 
 def _included(text: str, folder: Path, found: dict[Path, str]) -> dict[Path, str]:
     """Each file with its name in the #include. Like the compiler, this looks beside the includer first."""
-    for name in re.findall(r'^[ \t]*#\s*include\s*"(.+?)"', text, re.MULTILINE):
-        path = next(
-            (Path(os.path.normpath(p)) for p in (folder / name, SOURCE_ROOT / name) if p.is_file()), None
-        )
+    for name in _includes_in(text):
+        path = next((p for p in _candidates(name, folder, SOURCE_ROOT) if p in found or p.is_file()), None)
         if path and path not in found:
             found[path] = name
             _included(_read(path), path.parent, found)
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _candidates(name: str, *folders: Path) -> list[Path]:
+    return [Path(os.path.normpath(folder / name)) for folder in folders]
+
+
+@functools.lru_cache(maxsize=256)
+def _includes_in(text: str) -> list[str]:
+    return re.findall(r'^[ \t]*#\s*include\s*"(.+?)"', text, re.MULTILINE)
 
 
 def _read(path: Path) -> str:

@@ -66,11 +66,12 @@ def device_info(device: str | None = None) -> DeviceInfo:
     resolved = resolve_device(device or "cuda")
     if resolved == CPU:
         raise ValueError('device_info describes a GPU: device must be "cuda" or "cuda:N", got "cpu"')
-    return _read_device(resolved)
+    return read_device(resolved)
 
 
 @functools.cache
-def _read_device(device: str) -> DeviceInfo:
+def read_device(device: str) -> DeviceInfo:
+    """`device_info` of a resolved "cuda:N"."""
     facts = libraries.cupy().cuda.runtime.getDeviceProperties(gpu_index(device))
     return DeviceInfo(
         device=device,

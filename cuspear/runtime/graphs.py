@@ -5,14 +5,23 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from cuspear.dtypes import Array
 from cuspear.runtime import libraries, memory
 from cuspear.runtime.devices import gpu_index
 from cuspear.runtime.target import setting
 
+# The driver takes up to this much pageable memory into the stream at once, far sooner than CuPy can pin it.
+STAGED_BYTES = 64 * 1024
+
 
 class _Thread(threading.local):
     recording: "Recording | None" = None
+
+    def __init__(self) -> None:
+        # By argument name, the latest small upload and what it was made of. A model's layers get the same.
+        self.uploads: dict[str, tuple[tuple[Any, ...], Array]] = {}
 
 
 _thread = _Thread()
@@ -57,12 +66,26 @@ class Recording:
 
 
 def upload_indices(array: Array, device: str, name: str) -> Array:
-    """Upload a small host array in a way that is also right while a graph is being recorded."""
+    """Upload a small host array in a way that is also right while a graph is being recorded.
+
+    Calls may share the result, so it must only be read, and only on the current stream.
+    """
     if _thread.recording:
         return _thread.recording.keep_constant(array, device)
-    if libraries.cupy().cuda.get_current_stream(gpu_index(device)).is_capturing():
+    cupy, index = libraries.cupy(), gpu_index(device)
+    runtime, stream = cupy.cuda.runtime, cupy.cuda.get_current_stream(index)
+    if stream.is_capturing():
         raise ValueError(f"{name} is on the host during a graph capture: use cs.capture, or a device array")
-    return memory.upload(array, device)
+    if not 0 < array.nbytes <= STAGED_BYTES or index != runtime.getDevice() or not array.dtype.isnative:
+        return memory.upload(array, device)
+    # A copy is ordered only with its own stream, so another stream gets a new one.
+    data = array.tobytes()
+    source = data, array.shape, array.dtype, index, stream
+    if name not in _thread.uploads or _thread.uploads[name][0] != source:
+        result, host = cupy.ndarray(array.shape, array.dtype), np.frombuffer(data, np.uint8).ctypes.data
+        runtime.memcpyAsync(result.data.ptr, host, len(data), runtime.memcpyHostToDevice, stream.ptr)
+        _thread.uploads[name] = source, result
+    return _thread.uploads[name][1]
 
 
 def download_indices(array: Array, name: str) -> Array:

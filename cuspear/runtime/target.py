@@ -38,6 +38,8 @@ class _Settings(threading.local):
 
 
 _settings = _Settings()
+# The dict behind os.environ, whose own `get` raises and catches two errors when a variable is unset.
+_environment, _BACKEND_KEY = vars(os.environ)["_data"], os.environ.encodekey("CUSPEAR_BACKEND")
 
 
 @contextlib.contextmanager
@@ -73,7 +75,7 @@ def with_pinned_choices(target: Target) -> Target:
 
 def settings_key() -> tuple[Any, ...]:
     """Everything but the card that decides `current_target`."""
-    return _settings.backend or os.environ.get("CUSPEAR_BACKEND"), _settings.sm_count, _settings.pinned
+    return _settings.backend or _environment.get(_BACKEND_KEY), _settings.sm_count, _settings.pinned
 
 
 def backends(arch: str) -> tuple[str, ...]:
@@ -85,11 +87,11 @@ def current_target(card: DeviceInfo) -> Target:
     """The target of this thread's calls on `card`."""
     if card.compute_capability < (8, 0):
         raise CudaUnavailableError(f"cuspear needs a GPU of sm_80 or newer; {card.name} is {card.arch}")
-    forced, sm_count, choices = settings_key()
+    forced = _settings.backend or os.environ.get("CUSPEAR_BACKEND")
     name = _known_backend(forced, "CUSPEAR_BACKEND") if forced else backends(card.arch)[0]
     if name not in backends(card.arch):
         raise ValueError(f'backend "{name}" needs an {HOPPER_ARCH} GPU; {card.name} is {card.arch}')
-    return Target(card.arch, name, sm_count or card.sm_count, dict(choices))
+    return Target(card.arch, name, _settings.sm_count or card.sm_count, dict(_settings.pinned))
 
 
 def _known_backend(name: str, source: str) -> str:
