@@ -30,9 +30,6 @@ __global__ void __launch_bounds__(1024) combine(const __grid_constant__ CombineA
     const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize, lane = ptx::lane();
     const float* statistics = args.statistics.at(batch, head, token);
     const float* parts = args.parts.at(batch, head, token) + 4 * lane;
-    const auto weight = [&](float peak, float highest) {
-        return peak == highest ? 1.f : ptx::exp2((peak - highest) * args.rate);  // Both may be -infinity.
-    };
     ptx::wait_for_previous_launch();
 
     float peak_and_sum[kSplits][2], part[kSplits][4 * kRuns], peak = -kInfinity;
@@ -48,7 +45,8 @@ __global__ void __launch_bounds__(1024) combine(const __grid_constant__ CombineA
     UNROLLED_FOR (int i = 0; i < kSplits; i++) peak = fmaxf(peak, peak_and_sum[i][0]);
     float total = 0.f, out[4 * kRuns] = {};
     UNROLLED_FOR (int i = 0; i < kSplits; i++) {
-        const float share = warp * kSplits + i < args.splits ? weight(peak_and_sum[i][0], peak) : 0.f;
+        const float share =
+            warp * kSplits + i < args.splits ? share_of_part(peak_and_sum[i][0], peak, args.rate) : 0.f;
         total = fmaf(share, peak_and_sum[i][1], total);
         UNROLLED_FOR (int j = 0; j < 4 * kRuns; j++) out[j] = fmaf(share, part[i][j], out[j]);
     }
@@ -60,7 +58,7 @@ __global__ void __launch_bounds__(1024) combine(const __grid_constant__ CombineA
         float sum = total = 0.f;
         for (int i = 0; i < warps; i++) peak = fmaxf(peak, warp_peaks[i]);
         for (int i = 0; i < warps; i++) {
-            const float share = weight(warp_peaks[i], peak);
+            const float share = share_of_part(warp_peaks[i], peak, args.rate);
             total = fmaf(share, warp_totals[i], total);
             sum = fmaf(share, warp_outs[i][channel], sum);
         }
