@@ -21,12 +21,6 @@ struct DecodeArgs {
     Divisor repeats;  // Of each tile: splits x heads x batch.
 };
 
-// A row's weighted values and the sum of its weights, over some of its keys.
-template <int kDim>
-struct alignas(32) RowSums {
-    float out[kDim], peak, total;
-};
-
 // Four channels of several RowSums together, as in combine.cuh.
 struct JoinedSums {
     float out[4] = {}, peak = -kInfinity, total = 0.f;

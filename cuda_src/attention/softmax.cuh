@@ -98,6 +98,12 @@ struct Softmax {
     }
 };
 
+// A row's weighted values and the sum of its weights, over some of its keys.
+template <int kDim>
+struct alignas(32) RowSums {
+    float out[kDim], peak, total;
+};
+
 // What the sums over a part of a row's keys count for, beside the part with the highest peak.
 INLINE float share_of_part(float peak, float highest, float rate) {
     return peak == highest ? 1.f : ptx::exp2((peak - highest) * rate);  // Both may be -infinity.

@@ -19,6 +19,7 @@ from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import TensorMap, can_map
 
 MAX_TOKENS = 2**29  # A position, plus or minus a window's side, fits an int.
+COMBINE_WARPS = 8  # In a block, at least.
 FEW_QUERIES = 16  # Reading their keys takes far longer than reading their mask.
 
 
@@ -118,6 +119,8 @@ def plan_attention(
     part_statistics = plan.empty((batch, heads, tokens, tile.splits * 2), F32)
     _attend(plan, parts, part_statistics, call, tile, work)
     per_warp = flash_tiling.MAX_SPLITS // 32
+    rows, warps = batch * heads * tokens, ceil_div(tile.splits, per_warp)
+    rows_per_block = ceil_div(COMBINE_WARPS, warps)
     with staged_output(plan, out, lambda x: dim == 1 or x.strides[-1] == 1) as target:
         plan.launch(
             Kernel(
@@ -127,14 +130,15 @@ def plan_attention(
                 kDim=work.dim,
                 kSplitsPerWarp=per_warp,
             ),
-            grid=batch * heads * tokens,
-            block=32 * ceil_div(tile.splits, per_warp),
+            grid=ceil_div(rows, rows_per_block),
+            block=(32 * warps, rows_per_block),
             out=target,
             lse=statistics,
             parts=parts,
             statistics=part_statistics,
             tokens=divisor(tokens),
             heads=divisor(heads),
+            rows=rows,
             splits=tile.splits,
             dim=dim,
             rate=call.rate,
