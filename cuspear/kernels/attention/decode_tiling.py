@@ -13,7 +13,7 @@ ROWS = 16
 CLUSTERS = (8, 4, 2)
 # Clusters must lie within one group of SMs, so some SMs are left over unless they are pairs.
 CLUSTERED_SHARE = 0.85
-SATURATING_SHARE = 0.4  # Of the SMs, which between them can read as fast as memory delivers.
+SATURATING_SHARE = 0.25  # Of the SMs, which between them can read as fast as memory delivers.
 JOIN_BYTES = 192 * 1024  # One SM reads so much in the time that a launch of combine.cuh adds.
 
 # Each warp has 16 KB of the cache on its way. More only lengthens the tail.
@@ -32,14 +32,14 @@ def choose_tile(work: Workload, target: Target) -> Tile | None:
     jobs = work.tiles(tile)
     if work.keys <= tile.keys * tile.stages:
         return replace(tile, warps=1)
-    if target.backend == HOPPER and jobs <= target.sm_count:
-        wide = replace(tile, warps=8)  # A block has its SM to itself.
-        cluster = _cluster(jobs, target) if work.keys > wide.warps * tile.keys * tile.stages else 1
-        block_bytes = 2 * work.keys * work.dim * work.dtype.itemsize / cluster
-        if block_bytes * (1 - jobs * cluster / (SATURATING_SHARE * target.sm_count)) < JOIN_BYTES:
-            return replace(wide, cluster=cluster)
+    cluster = _cluster(jobs, target) if work.keys > tile.warps * tile.keys * tile.stages else 1
+    block_bytes = 2 * work.keys * work.dim * work.dtype.itemsize / cluster
+    idle_bandwidth = 1 - jobs * cluster / (SATURATING_SHARE * target.sm_count)
+    if cluster > 1 and block_bytes * idle_bandwidth < JOIN_BYTES:
+        return replace(tile, warps=2 * tile.warps, cluster=cluster)  # A block has its SM to itself.
     most = min(work.keys // flash_tiling.MIN_KEYS_PER_SPLIT, flash_tiling.MAX_SPLITS)
-    return replace(tile, splits=max(min(2 * target.sm_count // jobs, most), 1))
+    splits = 2 * target.sm_count // jobs if 2 * jobs <= target.sm_count else 1
+    return replace(tile, splits=max(min(splits, most), 1))
 
 
 def shared_bytes(tile: Tile, work: Workload) -> int:
@@ -53,7 +53,7 @@ def shared_bytes(tile: Tile, work: Workload) -> int:
 
 def _cluster(jobs: int, target: Target) -> int:
     """The largest with which every block can run at once."""
-    for cluster in CLUSTERS:
+    for cluster in CLUSTERS if target.backend == HOPPER else ():
         if jobs * cluster <= target.sm_count * (CLUSTERED_SHARE if cluster > 2 else 1):
             return cluster
     return 1
