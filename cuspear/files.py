@@ -1,7 +1,8 @@
 """Named arrays in safetensors files."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from safetensors import SafetensorError
 from cuspear.arrays import asarray
 from cuspear.atomic import replacing
 from cuspear.dtypes import FLOATS, Array
+from cuspear.ops import checks
 from cuspear.runtime import memory
 from cuspear.runtime.devices import CPU
 
@@ -32,12 +34,19 @@ def save(tensors: Mapping[str, Array], path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> dict[str, Array]:
     """The arrays of a safetensors file, as NumPy arrays of their stored types, bfloat16 included."""
     path = _file_path("load", path)
+    with checks.blaming("load"), opened(path) as file:
+        names = file.keys()
+        return {name: _read(file, name, path) for name in names}
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """A safetensors file, whose tensors are read only when asked for."""
     try:
         with safetensors.safe_open(path, framework="np") as file:
-            names = file.keys()
-            return {name: _read(file, name, path) for name in names}
+            yield file
     except SafetensorError as error:
-        raise ValueError(f"load: {path} is cut short or is not a safetensors file ({error})") from error
+        raise ValueError(f"{path} is cut short or is not a safetensors file ({error})") from error
 
 
 def _file_path(caller: str, path: str | os.PathLike[str]) -> Path:
@@ -54,7 +63,7 @@ def _read(file: Any, name: str, path: Path) -> Array:
     except AttributeError as error:  # safetensors looks for the type in NumPy, which has no 8-bit floats.
         stored = file.get_slice(name).get_dtype()
         raise ValueError(
-            f"load: {name} in {path} must hold bools, integers or floats of 16 bits or more, got {stored}"
+            f"{name} in {path} must hold bools, integers or floats of 16 bits or more, got {stored}"
         ) from error
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from cuspear.adamw_layout import Settings, state_starts
 from cuspear.arrays import asarray
 from cuspear.dtypes import F32, F64, FLOATS, I32, Array
-from cuspear.nn.layer import Layer, _check_names
+from cuspear.nn.layer import Layer
+from cuspear.nn.loading import check_names
 from cuspear.nn.parameters import Tensors
 from cuspear.ops import checks
 from cuspear.ops.adamw import adamw, non_negative
@@ -78,7 +79,7 @@ class AdamW:
             if not isinstance(grads, Mapping):
                 raise TypeError(f"grads must be a dict of arrays by name, got {type(grads).__name__}")
             if grads.keys() != self._names.keys():
-                _check_names(self._names, list(grads))
+                check_names(self._names, grads)
             if _places(self._model) != self._places:
                 raise ValueError("the model's arrays have been replaced, by `to` or a copy; make a new AdamW")
         state, rate = self._state, self._rate if lr is None else lr

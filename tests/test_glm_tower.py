@@ -102,7 +102,7 @@ def test_the_weights_keep_their_published_shapes_through_a_conversion(device):
         ((12, 1176), [[1, 2, 4]], "the 8 patches of grid_thw, got 12"),
         ((8, 588), [[1, 2, 4]], r"\[patches, 1176\], got \[8, 588\]"),
         ((8, 1176), [[2, 4]], r"grid_thw must have shape \[images, 3\]"),
-        ((8, 1176), [[1, 2, 4], [1]], "rows of grid_thw must have one length"),
+        ((8, 1176), [[1, 2, 4], [1]], "rows of grid_thw must be equally long"),
         ((8, 1176), [[1.0, 2.0, 4.0]], "grid_thw must hold integers"),
     ],
 )

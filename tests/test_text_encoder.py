@@ -131,7 +131,7 @@ def test_what_is_not_supported_is_named(tmp_path, files, message):
         ([[1, 40]], None, "input_ids must be from 0 to 39, got 1 to 40"),
         ([[3] * 151], None, "at most 150 columns, got 151"),
         ([1, 2], None, r"input_ids must have shape \[B, T\]"),
-        ([[1, 2], [3]], None, "rows of input_ids must have one length"),
+        ([[1, 2], [3]], None, "rows of input_ids must be equally long"),
         ([[1.5]], None, "input_ids must hold integers"),
         ([[1, 2]], [[1]], r"attention_mask must have shape \[1, 2\]"),
         ([[1, 2]], [[0.0, -1e4]], "1 for a token and 0 for padding, got -10000"),

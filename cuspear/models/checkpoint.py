@@ -3,16 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from safetensors import SafetensorError, safe_open
-
 from cuspear.dtypes import Array, Shape
+from cuspear.files import opened
 from cuspear.models.config import Config
 from cuspear.models.extras import library
 
@@ -80,7 +77,7 @@ class Checkpoint:
     def shards(self) -> dict[str, str]:
         """The file of each tensor, by the tensor's name."""
         if path := self.find(WEIGHTS):
-            with _opened(path) as file:
+            with opened(path) as file:
                 return dict.fromkeys(file.keys(), WEIGHTS)
         if not self.find(SHARD_INDEX):
             raise FileNotFoundError(
@@ -100,7 +97,7 @@ class Checkpoint:
         if name not in self:
             raise ValueError(f"{self.source} lacks the tensor {name}")
         path = self.file(self.shards[name])
-        with _opened(path) as file:
+        with opened(path) as file:
             if name not in set(file.keys()):
                 raise ValueError(f"{path} lacks the tensor {name}, which {SHARD_INDEX} puts there")
             entry = file.get_slice(name)
@@ -114,15 +111,6 @@ class Checkpoint:
                     "quantised checkpoints are not supported"
                 )
             return file.get_tensor(name)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "numpy") as file:
-            yield file
-    except SafetensorError as error:
-        raise ValueError(f"{path} is cut short or is not a safetensors file ({error})") from error
 
 
 def _read_json(path: Path) -> Any:

@@ -2,17 +2,11 @@
 
 from typing import Any
 
-from cuspear.arrays import asarray
-from cuspear.dtypes import Array, DType, Shape
+from cuspear.dtypes import Array
 from cuspear.nn.layer import Layer
-from cuspear.nn.parameters import uniform
+from cuspear.nn.parameters import drawn
 from cuspear.ops.grid import neighbourhoods, patches
 from cuspear.ops.linear import linear
-
-
-def drawn(shape: Shape, fan_in: int, *, dtype: DType, device: str, rng: Any) -> Array:
-    """A new parameter. `rng` is a NumPy Generator."""
-    return asarray(uniform(shape, fan_in, rng), dtype=dtype, device=device)
 
 
 class PatchEmbedding(Layer):

@@ -3,13 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from cuspear.arrays import asarray
-from cuspear.dtypes import Array, DType
+from cuspear.dtypes import Array
 from cuspear.models.mixers import Mixer
 from cuspear.nn import Embedding, GatedMLP, Layer, RMSNorm
-from cuspear.nn.parameters import Pullback, Tensors, prefixed, uniform
+from cuspear.nn.parameters import Pullback, Tensors, drawn, prefixed
 from cuspear.ops import checks
 from cuspear.ops.residual import add_and_norm, add_and_norm_vjp, last_tokens
 from cuspear.state import State
@@ -18,11 +15,9 @@ from cuspear.state import State
 class TokenEmbedding(Embedding):
     """An embedding that starts as small as a projection does, so that it can be the output layer too."""
 
-    def __init__(
-        self, count: int, dim: int, *, dtype: DType, device: str, rng: "np.random.Generator"
-    ) -> None:
+    def __init__(self, count: int, dim: int, **placement: Any) -> None:
         self.count, self.dim = count, dim
-        self.weight = asarray(uniform((count, dim), dim, rng), dtype=dtype, device=device)
+        self.weight = drawn((count, dim), dim, **placement)
 
 
 class Block(Layer):

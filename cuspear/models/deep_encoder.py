@@ -6,23 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from cuspear.arrays import Seed, float_type, random_generator, zeros
+from cuspear.arrays import Seed, zeros
 from cuspear.dtypes import BF16, F32, Array
 from cuspear.models.config import Config
-from cuspear.models.convolution import Convolution, drawn
+from cuspear.models.convolution import Convolution
 from cuspear.models.deep_encoder_views import views
 from cuspear.models.images import ImageLike, load_image
 from cuspear.models.model import Model
-from cuspear.models.sam import SamEncoder, check_heads, original_name, sam_arguments
+from cuspear.models.parts import check_heads
+from cuspear.models.sam import SamEncoder, original_name, sam_arguments
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
 from cuspear.nn.norm import LayerNorm
+from cuspear.nn.parameters import checked_placement, drawn
 from cuspear.ops import checks
 from cuspear.ops.attention import flash_attention
 from cuspear.ops.dispatch import copy
 from cuspear.ops.grid import add_positions
 from cuspear.ops.linear import linear
-from cuspear.runtime.devices import resolve_device
 
 
 class CompressedSam(SamEncoder):
@@ -57,9 +58,9 @@ class ClipBlock(Layer):
         (project, join), (up, down) = self.self_attn.values(), self.mlp.values()
         qkv = project(self.layer_norm1(x)).reshape(*x.shape[:2], 3, self.heads, x.shape[2] // self.heads)
         mixed = flash_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], layout="bthd")
-        x = linear(mixed.reshape(x.shape), join.weight, join.bias, residual=x)
+        x = join(mixed.reshape(x.shape), residual=x)
         hidden = linear(self.layer_norm2(x), up.weight, up.bias, activation="quick_gelu")
-        return linear(hidden, down.weight, down.bias, residual=x)
+        return down(hidden, residual=x)
 
 
 class Clip(Layer):
@@ -123,13 +124,10 @@ class DeepEncoder(Model):
             self.dim, self.heads = checks.count("dim", dim), checks.count("heads", heads)
             self.depth, self.out_dim = checks.count("depth", depth), checks.count("out_dim", out_dim)
             self.mlp_dim = checks.count("mlp_dim", 4 * dim if mlp_dim is None else mlp_dim)
-            channels, side = (
-                (checks.count("mid_channels", mid_channels), dim),
-                checks.count("clip_grid", clip_grid),
-            )
+            channels = checks.count("mid_channels", mid_channels), dim
+            side = checks.count("clip_grid", clip_grid)
             check_heads(dim, heads)
-            placement: dict[str, Any] = {"dtype": float_type(dtype), "rng": random_generator(rng)}
-        placement["device"] = resolve_device(device)
+            placement = checked_placement(dtype, device, rng)
         self.sam_model = CompressedSam(sam or {}, channels, **placement)
         self.vision_model = Clip(dim, depth, heads, self.mlp_dim, side, eps, **placement)
         self.projector = {"layers": Linear(2 * dim, out_dim, **placement)}

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from cuspear.arrays import Seed, asarray, float_type, random_generator
+from cuspear.arrays import Seed, asarray
 from cuspear.dtypes import BF16, F32, Array
 from cuspear.models.config import Config
-from cuspear.models.convolution import drawn
 from cuspear.models.glm_patches import Patching, patch_positions
 from cuspear.models.images import ImageLike, load_images
 from cuspear.models.model import Model
@@ -19,7 +18,7 @@ from cuspear.models.parts import integers, placed_indices, stacked_linears
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
 from cuspear.nn.norm import LayerNorm, RMSNorm
-from cuspear.nn.parameters import Packed, Tensors
+from cuspear.nn.parameters import Packed, Tensors, checked_placement, drawn
 from cuspear.ops import checks
 from cuspear.ops.attention import flash_attention
 from cuspear.ops.dispatch import copy
@@ -28,7 +27,6 @@ from cuspear.ops.norm import layer_norm_gelu
 from cuspear.ops.rope import checked_theta
 from cuspear.ops.tower import check_head_dim, limited_swiglu, norm_and_turn
 from cuspear.runtime import graphs, memory
-from cuspear.runtime.devices import resolve_device
 
 CHANNELS = 3
 
@@ -49,7 +47,7 @@ class SwiGlu(Layer):
             hidden = linear(x, weight, bias, activation="silu", gated=True)
         else:
             hidden = limited_swiglu(linear(x, weight, bias), limit=self.limit)
-        return linear(hidden, self.down_proj.weight, self.down_proj.bias, residual=residual)
+        return self.down_proj(hidden, residual=residual)
 
 
 class Merger(SwiGlu):
@@ -77,7 +75,7 @@ class PatchAttention(Layer):
         norm_and_turn(qkv, *weights, positions, eps=self.q_norm.eps, theta=self.rope_theta)
         q, k, v = qkv.reshape(batch, -1, *qkv.shape[1:]).transpose(2, 0, 1, 3, 4)
         mixed = flash_attention(q, k, v, layout="bthd", cu_seqlens=cu_seqlens)
-        return linear(mixed.reshape(x.shape), self.proj.weight, self.proj.bias, residual=residual)
+        return self.proj(mixed.reshape(x.shape), residual=residual)
 
 
 class TowerBlock(Layer):
@@ -154,8 +152,7 @@ class GlmVisionTower(Model):
                 raise ValueError(f"heads must divide the width, {dim}, got {heads}")
             check_head_dim(dim // heads)
             theta = checked_theta("rope_theta", rope_theta)
-            placement: dict[str, Any] = {"dtype": float_type(dtype), "rng": random_generator(rng)}
-        placement["device"] = resolve_device(device)
+            placement = checked_placement(dtype, device, rng)
 
         patch = CHANNELS, temporal_patch_size, patch_size, patch_size
         self.patch_dim = math.prod(patch)

@@ -1,40 +1,34 @@
 """A causal language model made of any mix of sequence mixers."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from cuspear.arrays import Seed, float_type, random_generator
+from cuspear.arrays import Seed, random_generator
 from cuspear.dtypes import BF16, Array
 from cuspear.files import load
 from cuspear.models.checkpoint import Checkpoint, Source
 from cuspear.models.config import Config
 from cuspear.models.decoder import Decoder
 from cuspear.models.generation import Generation, check_room, checked_end_tokens, checked_prompts
+from cuspear.models.language_format import MODEL_TYPE, saved_arguments, saved_config
 from cuspear.models.llama import ARCHITECTURES, llama_arguments
-from cuspear.models.mixers import BUILT_IN, Mixer, classes_by_name
+from cuspear.models.mixers import Mixer, classes_by_name
 from cuspear.models.model import Model
-from cuspear.models.saving import OPTIMIZER, save_checkpoint
+from cuspear.models.parts import integers
+from cuspear.models.saving import OPTIMIZER, same_save, save_checkpoint
 from cuspear.nn import Linear
-from cuspear.nn.layer import _check_names
-from cuspear.nn.parameters import Tensors, prefixed
+from cuspear.nn.loading import check_names
+from cuspear.nn.parameters import Tensors, checked_placement, prefixed
 from cuspear.ops import checks
 from cuspear.ops.linear import linear, linear_vjp
 from cuspear.ops.loss import cross_entropy, cross_entropy_vjp
 from cuspear.ops.norm import check_eps
 from cuspear.ops.sampling import Sampler
 from cuspear.optim import AdamW
-from cuspear.runtime import memory
-from cuspear.runtime.devices import resolve_device
 from cuspear.runtime.plan import round_up
 from cuspear.state import State
-
-MODEL_TYPE = "cuspear"
-FORMAT_VERSION = 1  # Of what `save_pretrained` writes. Every earlier version must go on loading.
 
 
 class LanguageModel(Model):
@@ -76,8 +70,7 @@ class LanguageModel(Model):
                 None if context_length is None else checks.count("context_length", context_length)
             )
             self._mixers = _parsed(layers, dim, None if heads is None else checks.count("heads", heads))
-            placement: dict[str, Any] = {"dtype": float_type(dtype), "rng": random_generator(rng)}
-            placement["device"] = resolve_device(device)
+            placement = checked_placement(dtype, device, rng)
             self.model = Decoder(vocab_size, dim, self._mixers, self.mlp_dim, self.eps, **placement)
         self.lm_head = None if tie_embeddings else Linear(dim, vocab_size, bias=False, **placement)
 
@@ -168,7 +161,11 @@ class LanguageModel(Model):
             if path.is_file():
                 raise ValueError(f"folder must be a folder, got the file {path}")
             state = None if optimizer is None else _checked_optimizer(optimizer).state_dict()
-            config = {**self._config(), "has_optimizer": state is not None, "save_id": os.urandom(8).hex()}
+            config = {
+                **saved_config(self, self._mixers),
+                "has_optimizer": state is not None,
+                "save_id": os.urandom(8).hex(),
+            }
         save_checkpoint(path, config, self.state_dict(), state)
 
     def load_optimizer(self, optimizer: AdamW) -> None:
@@ -179,7 +176,7 @@ class LanguageModel(Model):
                 raise ValueError("this model does not come from from_pretrained")
             if not self._checkpoint.config.get("has_optimizer", False):
                 raise ValueError(f"{self._checkpoint.source} was saved without optimizer=...")
-            with _same_save(self._checkpoint):
+            with same_save(self._checkpoint):
                 state = load(self._checkpoint.file(OPTIMIZER))
         optimizer.load_state_dict(state)
 
@@ -190,43 +187,18 @@ class LanguageModel(Model):
         d = pull_output(pull_loss(1.0).logits)
         return loss, d.x, d.weight
 
-    def _config(self) -> dict[str, Any]:
-        classes_by_name(mixer.kind for mixer in self._mixers if mixer.kind not in BUILT_IN.values())
-        sizes = ("vocab_size", "dim", "mlp_dim", "tie_embeddings", "eps", "context_length")
-        return {
-            "model_type": MODEL_TYPE,
-            "format_version": FORMAT_VERSION,
-            **{name: getattr(self, name) for name in sizes},
-            "layers": [mixer.to_config() for mixer in self._mixers],
-        }
-
     def _load(self, checkpoint: Checkpoint) -> None:
-        with _same_save(checkpoint):
+        with same_save(checkpoint):
             super()._load(checkpoint)
             if "format_version" in checkpoint.config:  # Published checkpoints may hold more than the model.
-                _check_names(self.state_dict(), list(checkpoint.shards))
+                check_names(self.state_dict(), checkpoint.shards)
 
     @classmethod
     def _arguments(cls, config: Config, mixers: Iterable[Any] = ()) -> dict[str, Any]:
         classes = classes_by_name(mixers)
         if config.choice("model_type", MODEL_TYPE, *ARCHITECTURES) != MODEL_TYPE:
             return llama_arguments(config)
-        if (version := config.count("format_version")) > FORMAT_VERSION:
-            raise ValueError(
-                f"{config.where}format_version = {version} is newer than this release of cuspear reads, "
-                f"{FORMAT_VERSION}; upgrade cuspear"
-            )
-        layers = config.get("layers")
-        if not isinstance(layers, list):
-            raise ValueError(f"{config.where}layers must be a list, got {layers!r:.80}")
-        entries = (Config(entry, f"{config.where}layers[{index}].") for index, entry in enumerate(layers))
-        return {
-            **{name: config.count(name) for name in ("vocab_size", "dim", "mlp_dim")},
-            "layers": [Mixer.from_config(entry, classes) for entry in entries],
-            "tie_embeddings": config.choice("tie_embeddings", False, True),
-            "eps": config.get("eps"),
-            "context_length": config.values.get("context_length"),
-        }
+        return saved_arguments(config, classes)
 
     def _check_state(self, state: State, sequences: int) -> None:
         layers = getattr(state, "layers", None) if isinstance(state, State) else None
@@ -242,19 +214,9 @@ class LanguageModel(Model):
     ) -> tuple[Array, Array, Array]:
         with checks.blaming(f"LanguageModel.{method}"):
             ids, cu_seqlens, _ = _checked_tokens(input_ids, cu_seqlens)
-            targets = _indices("targets", targets)
+            targets = integers("targets", targets)
             checks.indices("targets", targets, ids.shape)
         return ids, targets, cu_seqlens
-
-
-@contextlib.contextmanager
-def _same_save(checkpoint: Checkpoint) -> Iterator[None]:
-    """Refuse what the block has read, or failed to read, if another save has landed since the config's."""
-    try:
-        yield
-    finally:
-        if checkpoint.folder and Checkpoint(checkpoint.folder).config != checkpoint.config:
-            raise ValueError(f"{checkpoint.source} has been saved again since loading began; load it anew")
 
 
 def _fields(states: Sequence[State]) -> list[list[str]]:
@@ -281,17 +243,7 @@ def _parsed(layers: Sequence[Any], dim: int, heads: int | None) -> list[Mixer]:
 
 def _checked_tokens(input_ids: Any, cu_seqlens: Any) -> tuple[Array, Array, int]:
     """Both as arrays, and the number of sequences."""
-    ids = _indices("input_ids", input_ids)
+    ids = integers("input_ids", input_ids)
     checks.indices("input_ids", ids, ["B", "T"])
-    cu_seqlens = None if cu_seqlens is None else _indices("cu_seqlens", cu_seqlens)
+    cu_seqlens = None if cu_seqlens is None else integers("cu_seqlens", cu_seqlens)
     return ids, cu_seqlens, checks.sequence_count(cu_seqlens, *ids.shape)
-
-
-def _indices(name: str, value: Any) -> Array:
-    if not isinstance(value, list | tuple | range):
-        return memory.adopt(value, name)
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise ValueError(f"the rows of {name} must be equally long; cu_seqlens packs unequal ones") from None
-    return array if array.size else array.astype(np.int32)

@@ -1,4 +1,4 @@
-"""What the tower and the text encoder share."""
+"""What several models share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,8 @@ import numpy as np
 
 from cuspear.dtypes import I32, Array
 from cuspear.nn.linear import Linear
-from cuspear.nn.parameters import Packed
+from cuspear.nn.parameters import Packed, stacked_rows
+from cuspear.ops.attention import MAX_HEAD_DIM
 from cuspear.runtime import graphs, memory
 from cuspear.runtime.devices import CPU
 
@@ -19,20 +20,24 @@ def stacked_linears(
     joint = Linear(in_features, len(names) * out_features, **options)
 
     def packed(array: Array, kind: str) -> Packed:
-        rows = (slice(start, start + out_features) for start in range(0, len(array), out_features))
-        return Packed(array, {f"{name}.{kind}": part for name, part in zip(names, rows, strict=True)})
+        return Packed(array, stacked_rows({f"{name}.{kind}": out_features for name in names}))
 
     return packed(joint.weight, "weight"), None if joint.bias is None else packed(joint.bias, "bias")
 
 
+def check_heads(dim: int, heads: int) -> None:
+    if dim % heads or dim // heads > MAX_HEAD_DIM:
+        raise ValueError(f"a width of {dim} must split into heads of up to {MAX_HEAD_DIM}, got {heads} heads")
+
+
 def integers(name: str, value: Any) -> Array:
     """An array of any device, or nested lists, as an array."""
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, list | tuple | range):
         return memory.adopt(value, name)
     try:
         array = np.asarray(value)
     except ValueError as error:
-        raise ValueError(f"the rows of {name} must have one length") from error
+        raise ValueError(f"the rows of {name} must be equally long") from error
     return array if array.size else array.astype(I32)
 
 

@@ -6,21 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from cuspear.arrays import Seed, float_type, random_generator
+from cuspear.arrays import Seed
 from cuspear.dtypes import BF16, F32, Array
 from cuspear.models.config import Config
-from cuspear.models.convolution import Convolution, PatchEmbedding, drawn
+from cuspear.models.convolution import Convolution, PatchEmbedding
 from cuspear.models.images import ImageLike, load_images, normalized, resized
 from cuspear.models.model import Model
+from cuspear.models.parts import check_heads
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
+from cuspear.nn.loading import renamed
 from cuspear.nn.norm import LayerNorm
+from cuspear.nn.parameters import checked_placement, drawn
 from cuspear.ops import checks
 from cuspear.ops.dispatch import copy
-from cuspear.ops.grid import MAX_HEAD_DIM, add_positions, grid_attention
+from cuspear.ops.grid import add_positions, grid_attention
 from cuspear.ops.linear import linear
 from cuspear.runtime import memory
-from cuspear.runtime.devices import resolve_device
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 NECK_EPS = 1e-6
@@ -41,11 +43,6 @@ def original_name(name: str) -> str:
     for ours, original in _RENAMINGS.items():
         name = name.replace(ours, original)
     return name
-
-
-def check_heads(dim: int, heads: int) -> None:
-    if dim % heads or dim // heads > MAX_HEAD_DIM:
-        raise ValueError(f"a width of {dim} must split into heads of up to {MAX_HEAD_DIM}, got {heads} heads")
 
 
 def sam_arguments(config: Config) -> dict[str, Any]:
@@ -85,7 +82,7 @@ class SamAttention(Layer):
         padding = self.qkv.bias.reshape(3, self.heads, -1)
         qkv = self.qkv(x).reshape(*x.shape[:3], *padding.shape)
         mixed = grid_attention(qkv, padding, self.rel_pos_h, self.rel_pos_w, window=self.window)
-        return linear(mixed, self.proj.weight, self.proj.bias, residual=residual)
+        return self.proj(mixed, residual=residual)
 
 
 class SamBlock(Layer):
@@ -99,7 +96,7 @@ class SamBlock(Layer):
         x = self.attn(self.layer_norm1(x), residual=x)
         up, down = self.mlp.values()
         hidden = linear(self.layer_norm2(x), up.weight, up.bias, activation="gelu")
-        return linear(hidden, down.weight, down.bias, residual=x)
+        return down(hidden, residual=x)
 
 
 class SamEncoder(Model):
@@ -136,8 +133,7 @@ class SamEncoder(Model):
             self.image_size = self._checked_side("image_size", image_size)
             self.global_layers = [checks.count("each of global_layers", i, minimum=0) for i in global_layers]
             check_heads(dim, heads)
-            placement: dict[str, Any] = {"dtype": float_type(dtype), "rng": random_generator(rng)}
-        placement["device"] = resolve_device(device)
+            placement = checked_placement(dtype, device, rng)
 
         side = image_size // patch_size
         self.patch_embed = {"projection": PatchEmbedding(dim, patch_size, **placement)}
@@ -220,4 +216,4 @@ class SamEncoder(Model):
 
     def _respelled(self, tensors: Mapping[str, Array], prefix: str) -> Mapping[str, Array]:
         ours = {prefix + original_name(name): prefix + name for name in self.state_dict()}
-        return {name if ours.get(name) in tensors else ours.get(name, name): x for name, x in tensors.items()}
+        return renamed(tensors, ours)

@@ -8,15 +8,16 @@ Wherever a process dies, a reader finds the old checkpoint or the new one, and t
 a program that knows nothing of this never sees the config.json of one save beside the weights of another.
 """
 
+import contextlib
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from cuspear.files import save
-from cuspear.models.checkpoint import COMMITTED, WEIGHTS
+from cuspear.models.checkpoint import COMMITTED, WEIGHTS, Checkpoint
 from cuspear.nn.parameters import Tensors
 
 CONFIG, OPTIMIZER = "config.json", "optimizer.safetensors"
@@ -46,6 +47,16 @@ def save_checkpoint(
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     _finish(folder)
+
+
+@contextlib.contextmanager
+def same_save(checkpoint: Checkpoint) -> Iterator[None]:
+    """Refuse what the block has read, or failed to read, if another save has landed since the config's."""
+    try:
+        yield
+    finally:
+        if checkpoint.folder and Checkpoint(checkpoint.folder).config != checkpoint.config:
+            raise ValueError(f"{checkpoint.source} has been saved again since loading began; load it anew")
 
 
 def _finish(folder: Path) -> None:

@@ -6,25 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from cuspear.arrays import Seed, asarray, float_type, random_generator, zeros
+from cuspear.arrays import Seed, asarray, zeros
 from cuspear.dtypes import BF16, Array
 from cuspear.models import bert_families
 from cuspear.models.config import Config
-from cuspear.models.convolution import drawn
 from cuspear.models.model import Model
-from cuspear.models.parts import integers, placed_indices, stacked_linears
+from cuspear.models.parts import check_heads, integers, placed_indices, stacked_linears
 from cuspear.models.sentences import Pooling, Tokenizer, checked_texts
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
+from cuspear.nn.loading import renamed
 from cuspear.nn.norm import LayerNorm
+from cuspear.nn.parameters import checked_placement, drawn
 from cuspear.ops import checks
-from cuspear.ops.attention import MAX_HEAD_DIM, flash_attention
+from cuspear.ops.attention import flash_attention
 from cuspear.ops.dispatch import copy
 from cuspear.ops.linear import ACTIVATIONS, linear
 from cuspear.ops.norm import rms_norm
 from cuspear.ops.text import Packing, embed_tokens, pack_tokens, pool, relative_attention, take_rows
 from cuspear.runtime import memory
-from cuspear.runtime.devices import CPU, resolve_device
+from cuspear.runtime.devices import CPU
 
 TOKENS_PER_PASS = 1 << 16  # Bounds the memory of `embed`.
 SMALLEST_NORM = 1e-12  # So that a vector of zeros stays one.
@@ -38,7 +39,7 @@ class AddAndNorm(Layer):
         self.LayerNorm = LayerNorm(dim, eps=eps, **placement)
 
     def __call__(self, x: Array, residual: Array) -> Array:
-        return self.LayerNorm(linear(x, self.dense.weight, self.dense.bias, residual=residual))
+        return self.LayerNorm(self.dense(x, residual=residual))
 
 
 class BertAttention(Layer):
@@ -106,12 +107,8 @@ class TextEncoder(Model):
             self.max_tokens = checks.count("positions", positions, minimum=unused + 1) - unused
             checks.count("token_types", token_types, minimum=0)
             checks.choice("activation", activation, ACTIVATIONS)
-            if dim % heads or dim // heads > MAX_HEAD_DIM:
-                raise ValueError(
-                    f"a width of {dim} must split into heads of up to {MAX_HEAD_DIM}, got {heads}"
-                )
-            placement: dict[str, Any] = {"dtype": float_type(dtype), "rng": random_generator(rng)}
-        placement["device"] = resolve_device(device)
+            check_heads(dim, heads)
+            placement = checked_placement(dtype, device, rng)
 
         tables = {"word": vocab_size, "position": positions, "token_type": token_types}
         self.embeddings: dict[str, Any] = {
@@ -234,7 +231,7 @@ class TextEncoder(Model):
 
     def _respelled(self, tensors: Mapping[str, Array], prefix: str) -> Mapping[str, Array]:
         ours = {prefix + own: prefix + name for name in self.state_dict() for own in self._stored_names(name)}
-        return {name if ours.get(name) in tensors else ours.get(name, name): x for name, x in tensors.items()}
+        return renamed(tensors, ours)
 
 
 def _plain_attention(qkv: Array, cu_seqlens: Array) -> Array:

@@ -2,18 +2,25 @@
 
 from typing import Any
 
-from cuspear.arrays import Seed, asarray, float_type, random_generator
+from cuspear.arrays import Seed
 from cuspear.dtypes import BF16, Array
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
-from cuspear.nn.parameters import Packed, Pullback, Tensors, prefixed, uniform
+from cuspear.nn.parameters import (
+    Packed,
+    Pullback,
+    Tensors,
+    checked_placement,
+    drawn,
+    prefixed,
+    stacked_rows,
+)
 from cuspear.ops import checks
 from cuspear.ops.attention import MAX_HEAD_DIM, MAX_REACH
 from cuspear.ops.kv_cache import Heads, empty_cache, self_attention, self_attention_vjp
 from cuspear.ops.linear import linear, linear_vjp
 from cuspear.ops.rope import checked_theta
 from cuspear.runtime import memory
-from cuspear.runtime.devices import resolve_device
 from cuspear.state import State
 
 
@@ -46,21 +53,14 @@ class Attention(Layer):
             self._heads = _checked_heads(dim, heads, kv_heads, head_dim, window, rope_theta)
             checks.choice("deterministic", deterministic, (True, False))
             self._deterministic = bool(deterministic)
-            dtype, generator = float_type(dtype), random_generator(rng)
-        device = resolve_device(device)
+            placement = checked_placement(dtype, device, rng)
         self.heads, self.kv_heads, self.head_dim, self.window, self.rope_theta = self._heads
 
         # The three input projections are one matrix.
         q_rows, kv_rows = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        self.weight = Packed(
-            asarray(uniform((q_rows + 2 * kv_rows, dim), dim, generator), dtype=dtype, device=device),
-            {
-                "q_proj.weight": slice(0, q_rows),
-                "k_proj.weight": slice(q_rows, q_rows + kv_rows),
-                "v_proj.weight": slice(q_rows + kv_rows, q_rows + 2 * kv_rows),
-            },
-        )
-        self.o_proj = Linear(q_rows, dim, bias=False, dtype=dtype, device=device, rng=generator)
+        rows = stacked_rows({"q_proj.weight": q_rows, "k_proj.weight": kv_rows, "v_proj.weight": kv_rows})
+        self.weight = Packed(drawn((q_rows + 2 * kv_rows, dim), dim, **placement), rows)
+        self.o_proj = Linear(q_rows, dim, bias=False, **placement)
 
     def __call__(self, x: Array, *, state: State | None = None, cu_seqlens: Array = None) -> Array:
         """`state`, from `init_state`, is updated in place. `cu_seqlens` packs sequences in a batch of 1."""

@@ -1,18 +1,26 @@
 """The sequence mixers built on the delta rule: Kimi Delta Attention and Gated DeltaNet."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
-from cuspear.arrays import Seed, asarray, float_type, random_generator
+from cuspear.arrays import Seed, asarray
 from cuspear.delta_layout import Layout
 from cuspear.dtypes import BF16, Array, DType, compute_type
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
 from cuspear.nn.norm import RMSNorm
-from cuspear.nn.parameters import Packed, Pullback, Tensors, prefixed, uniform
+from cuspear.nn.parameters import (
+    Packed,
+    Pullback,
+    Tensors,
+    checked_placement,
+    drawn,
+    prefixed,
+    stacked_rows,
+    uniform,
+)
 from cuspear.ops import checks
 from cuspear.ops.conv import check_width
 from cuspear.ops.delta_layer import GATED_DELTANET_MIX, KDA_MIX
@@ -21,7 +29,6 @@ from cuspear.ops.kda import check_lower_bound
 from cuspear.ops.linear import linear, linear_vjp
 from cuspear.ops.norm import check_eps
 from cuspear.runtime import memory
-from cuspear.runtime.devices import resolve_device
 from cuspear.state import State
 
 
@@ -55,19 +62,22 @@ class _DeltaMixer(Layer):
         projections: dict[str, int],
         convolutions: dict[str, int],
         decays: int,
+        *,
         dtype: DType,
         device: str,
-        generator: "np.random.Generator",
+        rng: "np.random.Generator",
     ) -> None:
         """The dicts give the rows of each named part. Decays start as in Mamba 2."""
         layout, wide = self._layout, compute_type(dtype)
-        weight = uniform((layout.total, self.dim), self.dim, generator)
+        weight = uniform((layout.total, self.dim), self.dim, rng)
         weight[layout.scalar_columns.stop :] = 0
-        self.weight = Packed(asarray(weight, dtype=dtype, device=device), _stacked(projections))
-        taps = uniform((layout.conv_channels, 1, self.conv_width), self.conv_width, generator)
-        self.conv_weight = Packed(asarray(taps, dtype=wide, device=device), _stacked(convolutions))
-        self.A_log = asarray(np.log(generator.uniform(1, 16, self.heads)), dtype=wide, device=device)
-        step = np.exp(generator.uniform(np.log(1e-3), np.log(1e-1), decays))
+        self.weight = Packed(asarray(weight, dtype=dtype, device=device), stacked_rows(projections))
+        taps = drawn(
+            (layout.conv_channels, 1, self.conv_width), self.conv_width, dtype=wide, device=device, rng=rng
+        )
+        self.conv_weight = Packed(taps, stacked_rows(convolutions))
+        self.A_log = asarray(np.log(rng.uniform(1, 16, self.heads)), dtype=wide, device=device)
+        step = np.exp(rng.uniform(np.log(1e-3), np.log(1e-1), decays))
         self.dt_bias = asarray(np.log(np.expm1(step)), dtype=wide, device=device)  # softplus(dt_bias) = step
 
     def _mix_arrays(
@@ -162,23 +172,23 @@ class KDA(_DeltaMixer):
             heads, head_dim = checks.count("heads", heads), checks.count("head_dim", head_dim)
             super().__init__(dim, Layout(heads, heads, head_dim, low_rank_gates=True), conv_width)
             check_lower_bound(lower_bound)
-            eps, dtype, generator = check_eps(eps), float_type(dtype), random_generator(rng)
-        device, channels = resolve_device(device), heads * head_dim
+            eps, placement = check_eps(eps), checked_placement(dtype, device, rng)
+        channels = heads * head_dim
         self.lower_bound = None if lower_bound is None else float(lower_bound)
 
         rows = {"q": channels, "k": channels, "v": channels, "f_a": head_dim, "g_a": head_dim, "b": heads}
         projections = {f"{name}_proj.weight": count for name, count in rows.items()}
         convolutions = {f"{name}_conv1d.weight": channels for name in "qkv"}
-        self._draw_parameters(projections, convolutions, channels, dtype, device, generator)
+        self._draw_parameters(projections, convolutions, channels, **placement)
         if lower_bound is not None:
             # This gate multiplies its argument by exp(A_log), and would start with no decay at all.
-            self.A_log = memory.zeros((heads,), self.A_log.dtype, device)
+            self.A_log = memory.zeros((heads,), self.A_log.dtype, placement["device"])
         self.gate_weight = Packed(
-            asarray(uniform((2 * channels, head_dim), head_dim, generator), dtype=dtype, device=device),
-            _stacked({"f_b_proj.weight": channels, "g_b_proj.weight": channels}),
+            drawn((2 * channels, head_dim), head_dim, **placement),
+            stacked_rows({"f_b_proj.weight": channels, "g_b_proj.weight": channels}),
         )
-        self.o_norm = RMSNorm(head_dim, eps=eps, dtype=dtype, device=device)
-        self.o_proj = Linear(channels, self.dim, bias=False, dtype=dtype, device=device, rng=generator)
+        self.o_norm = RMSNorm(head_dim, eps=eps, **placement)
+        self.o_proj = Linear(channels, self.dim, bias=False, **placement)
 
     def __call__(self, x: Array, *, state: State | None = None, cu_seqlens: Array = None) -> Array:
         """`state`, from `init_state`, is updated in place. `cu_seqlens` packs sequences in a batch of 1."""
@@ -238,17 +248,13 @@ class GatedDeltaNet(_DeltaMixer):
                 raise ValueError(f"key_heads must divide the {heads} heads, got {key_heads}")
             layout = Layout(heads, key_heads, head_dim, low_rank_gates=False)
             super().__init__(dim, layout, conv_width)
-            eps, dtype, generator = check_eps(eps), float_type(dtype), random_generator(rng)
-        device, self.key_heads = resolve_device(device), key_heads
+            eps, placement = check_eps(eps), checked_placement(dtype, device, rng)
+        self.key_heads = key_heads
 
         projections = {"in_proj_qkvz.weight": layout.scalar_columns.start, "in_proj_ba.weight": 2 * heads}
-        self._draw_parameters(
-            projections, {"conv1d.weight": layout.conv_channels}, heads, dtype, device, generator
-        )
-        self.norm = RMSNorm(head_dim, eps=eps, dtype=dtype, device=device)
-        self.out_proj = Linear(
-            heads * head_dim, self.dim, bias=False, dtype=dtype, device=device, rng=generator
-        )
+        self._draw_parameters(projections, {"conv1d.weight": layout.conv_channels}, heads, **placement)
+        self.norm = RMSNorm(head_dim, eps=eps, **placement)
+        self.out_proj = Linear(heads * head_dim, self.dim, bias=False, **placement)
 
     def __call__(self, x: Array, *, state: State | None = None, cu_seqlens: Array = None) -> Array:
         """`state`, from `init_state`, is updated in place. `cu_seqlens` packs sequences in a batch of 1."""
@@ -260,12 +266,6 @@ class GatedDeltaNet(_DeltaMixer):
     def vjp(self, x: Array, *, cu_seqlens: Array = None) -> tuple[Array, Pullback]:
         """The result, and a pullback from its gradient to `(dx, grads)`, keyed like `state_dict()`."""
         return self._vjp(x, cu_seqlens, "norm", "out_proj", None, None)
-
-
-def _stacked(counts: dict[str, int]) -> dict[str, slice]:
-    """The rows of parts that follow each other."""
-    edges = itertools.pairwise(itertools.accumulate(counts.values(), initial=0))
-    return {name: slice(*ends) for name, ends in zip(counts, edges, strict=True)}
 
 
 def _substitute(tensors: Tensors, name: str, replacements: Tensors) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from cuspear.arrays import Seed, float_type, randn, random_generator
+from cuspear.arrays import Seed, randn
 from cuspear.dtypes import BF16, Array
 from cuspear.nn.layer import Layer
-from cuspear.nn.parameters import Tensors
+from cuspear.nn.parameters import Tensors, checked_placement
 from cuspear.ops import checks
 from cuspear.ops.embedding import embedding, embedding_vjp
 
@@ -23,8 +23,8 @@ class Embedding(Layer):
     ) -> None:
         with checks.blaming("Embedding"):
             self.count, self.dim = checks.count("count", count), checks.count("dim", dim)
-            dtype, generator = float_type(dtype), random_generator(rng)
-        self.weight = randn((self.count, self.dim), dtype=dtype, device=device, rng=generator)
+            placement = checked_placement(dtype, device, rng)
+        self.weight = randn((self.count, self.dim), **placement)
 
     def __call__(self, ids: Array) -> Array:
         return embedding(self.weight, ids)

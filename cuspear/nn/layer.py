@@ -10,13 +10,11 @@ import numpy as np
 from cuspear.arrays import asarray, float_type
 from cuspear.display import html_table
 from cuspear.dtypes import BF16, FLOATS, Array, DType, compute_type
+from cuspear.nn.loading import check_tensors, load_into
 from cuspear.nn.parameters import Packed, Tensors
 from cuspear.ops import checks
-from cuspear.ops.dispatch import copy
 from cuspear.runtime import memory
 from cuspear.runtime.devices import resolve_device
-
-_NAMES_SHOWN = 8  # In an error; a checkpoint with the wrong prefix has hundreds.
 
 
 class _Parameter(NamedTuple):
@@ -66,21 +64,8 @@ class Layer:
         Names that do not start with `prefix` are ignored; with `strict=False`, missing and extra ones too.
         """
         with checks.blaming(f"{type(self).__name__}.load_state_dict"):
-            if not isinstance(tensors, Mapping):
-                raise TypeError(f"tensors must be a dict of arrays by name, got {type(tensors).__name__}")
-            if not isinstance(prefix, str):
-                raise TypeError(f"prefix must be a string, got {prefix!r}")
-            if strays := [name for name in tensors if not isinstance(name, str)]:
-                raise TypeError(f"each name in tensors must be a string, got {strays[0]!r}")
-            tensors = self._respelled(tensors, prefix)
-            targets = {prefix + name: view for name, view in self.state_dict().items()}
-            if strict:
-                _check_names(targets, [name for name in tensors if name.startswith(prefix)])
-            staged = {
-                name: _staged(name, tensors[name], view) for name, view in targets.items() if name in tensors
-            }
-        for name, value in staged.items():
-            copy(value, out=targets[name])
+            check_tensors(tensors, prefix)
+            load_into(self.state_dict(), self._respelled(tensors, prefix), prefix, strict)
 
     def to(self, device: str | None = None, dtype: Any = None) -> Self:
         """Move or convert the parameters and return this layer. None keeps what is there.
@@ -168,26 +153,3 @@ def _converted(parameter: _Parameter, device: str | None, dtype: DType | None) -
     elif parameter.stays_float32:
         dtype = compute_type(dtype)
     return asarray(array, dtype=dtype, device=device or memory.device_of(array))
-
-
-def _staged(name: str, value: Any, target: Array) -> Array:
-    """`value` in the type and on the device of `target`, and in memory of its own: it may be a parameter."""
-    source = memory.adopt(value, name)
-    checks.array(name, source, target.shape, FLOATS if target.dtype in FLOATS else [target.dtype])
-    checks.writable(name, target)
-    staged = asarray(source, dtype=target.dtype, device=memory.device_of(target))
-    return copy(staged) if staged is source else staged
-
-
-def _check_names(expected: Tensors, given: list[str]) -> None:
-    faults = {
-        "missing": sorted(expected.keys() - given),
-        "unexpected": sorted(name for name in given if name not in expected),
-    }
-    if reports := [f"{fault} tensors {_listing(names)}" for fault, names in faults.items() if names]:
-        raise ValueError("; ".join(reports))
-
-
-def _listing(names: list[str]) -> str:
-    rest = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + rest

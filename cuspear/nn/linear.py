@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from cuspear.arrays import Seed, asarray, float_type, random_generator
+from cuspear.arrays import Seed
 from cuspear.dtypes import BF16, Array
 from cuspear.nn.layer import Layer
-from cuspear.nn.parameters import Pullback, Tensors, uniform
+from cuspear.nn.parameters import Pullback, Tensors, checked_placement, drawn
 from cuspear.ops import checks
 from cuspear.ops.linear import linear, linear_pullback
 from cuspear.runtime import memory
-from cuspear.runtime.devices import resolve_device
 
 
 class Linear(Layer):
@@ -29,10 +28,9 @@ class Linear(Layer):
             self.in_features = fan_in = checks.count("in_features", in_features)
             self.out_features = rows = checks.count("out_features", out_features)
             checks.choice("bias", bias, (True, False))
-            dtype, generator = float_type(dtype), random_generator(rng)
-        device = resolve_device(device)
-        self.weight = asarray(uniform((rows, fan_in), fan_in, generator), dtype=dtype, device=device)
-        self.bias = asarray(uniform((rows,), fan_in, generator), dtype=dtype, device=device) if bias else None
+            placement = checked_placement(dtype, device, rng)
+        self.weight = drawn((rows, fan_in), fan_in, **placement)
+        self.bias = drawn((rows,), fan_in, **placement) if bias else None
 
     def __call__(self, x: Array, *, residual: Array = None) -> Array:
         """`residual` is added to the result within the product."""

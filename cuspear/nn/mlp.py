@@ -2,16 +2,23 @@
 
 from typing import Any
 
-from cuspear.arrays import Seed, asarray, float_type, random_generator
+from cuspear.arrays import Seed
 from cuspear.dtypes import BF16, Array
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
-from cuspear.nn.parameters import Packed, Pullback, Tensors, prefixed, uniform
+from cuspear.nn.parameters import (
+    Packed,
+    Pullback,
+    Tensors,
+    checked_placement,
+    drawn,
+    prefixed,
+    stacked_rows,
+)
 from cuspear.ops import checks
 from cuspear.ops.gate import gate_vjp
 from cuspear.ops.linear import linear, linear_vjp
 from cuspear.runtime import memory
-from cuspear.runtime.devices import resolve_device
 
 
 class GatedMLP(Layer):
@@ -23,13 +30,10 @@ class GatedMLP(Layer):
         with checks.blaming("GatedMLP"):
             self.dim = dim = checks.count("dim", dim)
             self.hidden = hidden = checks.count("hidden", hidden)
-            dtype, generator = float_type(dtype), random_generator(rng)
-        device = resolve_device(device)
-        self.weight = Packed(
-            asarray(uniform((2 * hidden, dim), dim, generator), dtype=dtype, device=device),
-            {"gate_proj.weight": slice(0, hidden), "up_proj.weight": slice(hidden, 2 * hidden)},
-        )
-        self.down_proj = Linear(hidden, dim, bias=False, dtype=dtype, device=device, rng=generator)
+            placement = checked_placement(dtype, device, rng)
+        rows = stacked_rows({"gate_proj.weight": hidden, "up_proj.weight": hidden})
+        self.weight = Packed(drawn((2 * hidden, dim), dim, **placement), rows)
+        self.down_proj = Linear(hidden, dim, bias=False, **placement)
 
     def __call__(self, x: Array, *, residual: Array = None) -> Array:
         """`residual` is added to the result within the last product."""

@@ -1,15 +1,18 @@
 """Drawing parameters, and naming them and their gradients."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from cuspear.dtypes import Array, Shape
+from cuspear.arrays import Seed, asarray, float_type, random_generator
+from cuspear.dtypes import Array, DType, Shape
+from cuspear.runtime.devices import resolve_device
 
 Tensors: TypeAlias = dict[str, Array]
 Pullback: TypeAlias = Callable[[Array], tuple[Array, Tensors]]  # From dy to dx and the parameters' gradients.
@@ -34,9 +37,25 @@ class Packed:
         return {name: stacked[rows] for name, rows in self.rows.items()}
 
 
+def stacked_rows(counts: Mapping[str, int]) -> dict[str, slice]:
+    """The `rows` of a Packed whose parts have these numbers of rows and follow each other."""
+    edges = itertools.pairwise(itertools.accumulate(counts.values(), initial=0))
+    return {name: slice(*ends) for name, ends in zip(counts, edges, strict=True)}
+
+
 def prefixed(sublayer: str, tensors: Mapping[str, Array]) -> Tensors:
     """A sublayer's gradients under the names that its parent's `state_dict` gives them."""
     return {f"{sublayer}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def checked_placement(dtype: Any, device: str | None, rng: Seed) -> dict[str, Any]:
+    """A constructor's last three arguments, to pass on by keyword. All who get them share one generator."""
+    return {"dtype": float_type(dtype), "rng": random_generator(rng), "device": resolve_device(device)}
+
+
+def drawn(shape: Shape, fan_in: int, *, dtype: DType, device: str, rng: "np.random.Generator") -> Array:
+    """A new parameter with the values of `uniform`."""
+    return asarray(uniform(shape, fan_in, rng), dtype=dtype, device=device)
 
 
 def uniform(shape: Shape, fan_in: int, generator: "np.random.Generator") -> Array:

@@ -2,17 +2,16 @@
 
 from typing import Any
 
-from cuspear.arrays import Seed, asarray, float_type, random_generator
+from cuspear.arrays import Seed, asarray
 from cuspear.dtypes import BF16, Array
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
-from cuspear.nn.parameters import Packed, Pullback, Tensors, prefixed, uniform
+from cuspear.nn.parameters import Packed, Pullback, Tensors, checked_placement, drawn, prefixed, uniform
 from cuspear.ops import checks
 from cuspear.ops.linear import linear_vjp
 from cuspear.ops.phalanx import Widths, mix_vjp, project_and_mix
 from cuspear.ops.swr import check_passes, swr_state
 from cuspear.runtime import memory
-from cuspear.runtime.devices import resolve_device
 from cuspear.state import State
 
 
@@ -41,24 +40,21 @@ class Phalanx(Layer):
         with checks.blaming("Phalanx"):
             self._widths = widths = _checked_widths(dim, kv_heads, head_dim)
             check_passes(passes)
-            dtype, generator = float_type(dtype), random_generator(rng)
-        device = resolve_device(device)
+            placement = checked_placement(dtype, device, rng)
         self.dim = dim = int(dim)
         self.kv_heads, self.head_dim, self.passes = widths.kv_heads, widths.head_dim, int(passes)
 
         # The four input projections are one matrix. proj_v has no bias, so those rows stay zero and unnamed.
         columns = widths.columns
-        weight, bias = uniform((widths.total, dim), dim, generator), uniform((widths.total,), dim, generator)
+        weight, bias = (
+            drawn((widths.total, dim), dim, **placement),
+            uniform((widths.total,), dim, placement["rng"]),
+        )
         bias[columns["v"]] = 0
-        self.weight = Packed(
-            asarray(weight, dtype=dtype, device=device),
-            {f"param.proj_{name}.weight": columns[name] for name in "abcv"},
-        )
-        self.bias = Packed(
-            asarray(bias, dtype=dtype, device=device),
-            {f"param.proj_{name}.bias": columns[name] for name in "abc"},
-        )
-        self.proj_out = Linear(dim, dim, bias=False, dtype=dtype, device=device, rng=generator)
+        bias = asarray(bias, dtype=placement["dtype"], device=placement["device"])
+        self.weight = Packed(weight, {f"param.proj_{name}.weight": columns[name] for name in "abcv"})
+        self.bias = Packed(bias, {f"param.proj_{name}.bias": columns[name] for name in "abc"})
+        self.proj_out = Linear(dim, dim, bias=False, **placement)
 
     @property
     def heads(self) -> int:
@@ -82,9 +78,8 @@ class Phalanx(Layer):
         def pullback(dy: Array) -> tuple[Array, Tensors]:
             dz, out_grads = pull_out(dy)
             d = pull_projection(pull_mix(dz))
-            return d.x, self.weight.split(d.weight) | self.bias.split(d.bias) | prefixed(
-                "proj_out", out_grads
-            )
+            grads = self.weight.split(d.weight) | self.bias.split(d.bias)
+            return d.x, grads | prefixed("proj_out", out_grads)
 
         return y, pullback
 
