@@ -39,8 +39,10 @@ def randn(
     return asarray(values.reshape(shape), device=device)
 
 
-def zeros(shape: int | Sequence[int], *, dtype: Any = BF16, device: str | None = None) -> Array:
-    """An array of zeros."""
+def zeros(
+    shape: int | Sequence[int], *, dtype: Any = BF16, device: str | None = None, rng: Seed = None
+) -> Array:
+    """An array of zeros. It takes the same arguments as `randn`, and leaves `rng` unused."""
     with checks.blaming("zeros"):
         shape, dtype = _shape(shape), _real_type(dtype)
     return memory.zeros(shape, dtype, resolve_device(device))

@@ -68,6 +68,12 @@ def test_bad_arguments_are_named(make, change, error, message):
         make(**{"shape": 2, "device": "cpu", **change})
 
 
+def test_zeros_takes_the_arguments_of_randn_and_draws_nothing():
+    generator = np.random.default_rng(4)
+    assert_same(cs.zeros(3, dtype=F32, device="cpu", rng=generator), np.zeros(3))
+    assert generator.random() == np.random.default_rng(4).random()
+
+
 def test_randn_refuses_integers_and_bad_seeds():
     with pytest.raises(TypeError, match=r"randn: dtype must be .* got int32"):
         cs.randn(2, dtype=I32, device="cpu")
