@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 import cuspear as cs
-from cuspear.models import DeepEncoder, SamEncoder
+from cuspear.models import DeepEncoder, LanguageModel, SamEncoder
 from cuspear.nn import parameters
 
 DATA = Path(__file__).parent / "data"
@@ -204,3 +204,10 @@ def test_the_first_argument_has_its_documented_name():
     assert SamEncoder.from_pretrained(folder_or_hub_id=DATA / "sam", device="cpu").device == "cpu"
     with pytest.raises(TypeError, match="folder_or_hub_id must be"):
         SamEncoder.from_pretrained(None, device="cpu")
+
+
+@pytest.mark.parametrize(("model", "known"), [(SamEncoder, "device"), (LanguageModel, "device, mixers")])
+def test_an_unknown_option_is_refused_before_any_file_is_looked_for(tmp_path, model, known):
+    message = f"^{model.__name__}.from_pretrained: there is no option torch_dtype; it takes dtype, {known}$"
+    with pytest.raises(TypeError, match=message):
+        model.from_pretrained(tmp_path, torch_dtype="auto", device="cpu")

@@ -1,5 +1,6 @@
 """The base class of whole networks."""
 
+import inspect
 from typing import Any, ClassVar, Self
 
 from cuspear.arrays import asarray, float_type
@@ -34,6 +35,7 @@ class Model(Layer):
         Tensors that the model has no use for are not read, and shards that hold only those are not fetched.
         """
         with checks.blaming(f"{cls.__name__}.from_pretrained"):
+            cls._check_options(options)
             placement = {"dtype": float_type(dtype), "device": resolve_device(device)}
             checkpoint = Checkpoint(folder_or_hub_id)
             arguments = cls._arguments(checkpoint.config, **options)
@@ -53,6 +55,13 @@ class Model(Layer):
     def _arguments(cls, config: Config) -> dict[str, Any]:
         """The constructor's arguments for config.json. The options of `from_pretrained` come here too."""
         raise NotImplementedError(f"{cls.__name__} does not define _arguments")
+
+    @classmethod
+    def _check_options(cls, options: dict[str, Any]) -> None:
+        signature = inspect.getfullargspec(cls._arguments)
+        known = ["dtype", "device", *signature.args[2:], *signature.kwonlyargs]
+        if not signature.varkw and (unknown := sorted(options.keys() - known)):
+            raise TypeError(f"there is no option {unknown[0]}; it takes {', '.join(known)}")
 
     def _stored_names(self, name: str) -> list[str]:
         """The names that a checkpoint may give to the parameter that `state_dict` calls `name`."""
