@@ -1,17 +1,18 @@
 """Optimisers."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cuspear.adamw_layout import Settings, state_starts
 from cuspear.arrays import asarray
-from cuspear.dtypes import F32, F64, FLOATS, I32, Array
+from cuspear.dtypes import F32, F64, FLOATS, I32, Array, DType, Shape
 from cuspear.nn.layer import Layer
-from cuspear.nn.loading import check_names
-from cuspear.nn.parameters import Tensors
+from cuspear.nn.loading import check_names, check_tensors, load_into
+from cuspear.nn.parameters import Tensors, prefixed
 from cuspear.ops import checks
 from cuspear.ops.adamw import adamw, non_negative
 from cuspear.ops.dispatch import copy
@@ -19,6 +20,8 @@ from cuspear.runtime import memory
 from cuspear.runtime.tensor import Tensor
 
 __all__ = ["AdamW"]
+
+_KINDS = ("master", "first_moment", "second_moment")  # The rows of the state.
 
 
 class AdamW:
@@ -45,19 +48,27 @@ class AdamW:
         with checks.blaming("AdamW"):
             if not isinstance(model, Layer):
                 raise TypeError(f"model must be a Layer, got {type(model).__name__}")
-            self._model, self._places = model, _places(model)
-            names, self._parameters = _distinct_parameters(model)
+            self._model, self._bound = model, _bound_to(model)
             self._settings = Settings(
-                names,
+                self._bound.names,
                 _checked_betas(betas),
                 _positive("eps", eps),
                 non_negative("weight_decay", weight_decay),
                 None if max_grad_norm is None else _positive("max_grad_norm", max_grad_norm),
             )
             self._lr = non_negative("lr", lr)
-        self._names = dict.fromkeys(itertools.chain(*names))
-        self._state = _AdamWState(self._parameters, [first for first, *_ in names])
-        self._rate = asarray(self._lr, dtype=self._state.dtype, device=self._state.device)
+        parameters = self._bound.parameters
+        self._names, self._layout = (
+            dict.fromkeys(itertools.chain(*self._settings.names)),
+            self._bound.layout(),
+        )
+        dtype = F64 if any(parameter.dtype == F64 for parameter in parameters) else F32
+        device = memory.device_of(parameters[0])
+        self._state = memory.zeros((3, state_starts(p.size for p in parameters)[-1]), dtype, device)
+        self._step = memory.zeros((), I32, device)
+        self._rate = asarray(self._lr, dtype=dtype, device=device)
+        for parameter, master in zip(parameters, self._views(self._state[0]).values(), strict=True):
+            copy(parameter, out=master)
 
     @property
     def lr(self) -> float:
@@ -67,7 +78,7 @@ class AdamW:
     @lr.setter
     def lr(self, lr: float) -> None:
         self._lr = non_negative("AdamW: lr", lr)
-        copy(asarray(self._lr, dtype=self._state.dtype, device=self._state.device), out=self._rate)
+        copy(asarray(self._lr, dtype=self._rate.dtype, device=memory.device_of(self._rate)), out=self._rate)
 
     def step(self, grads: Mapping[str, Array], *, lr: Any = None) -> Array:
         """Update the model in place from gradients keyed like its `state_dict()`, which are left as they are.
@@ -80,55 +91,72 @@ class AdamW:
                 raise TypeError(f"grads must be a dict of arrays by name, got {type(grads).__name__}")
             if grads.keys() != self._names.keys():
                 check_names(self._names, grads)
-            if _places(self._model) != self._places:
-                raise ValueError("the model's arrays have been replaced, by `to` or a copy; make a new AdamW")
-        state, rate = self._state, self._rate if lr is None else lr
-        return adamw(self._parameters, grads, state.whole, state.step, rate, self._settings)
+            if _places(self._model) != self._bound.places:
+                self._follow_the_model()
+        rate = self._rate if lr is None else lr
+        return adamw(self._bound.parameters, grads, self._state, self._step, rate, self._settings)
 
     def state_dict(self) -> Tensors:
         """Live views of `step`, and of `master.NAME`, `first_moment.NAME` and `second_moment.NAME`."""
-        return self._state.state_dict()
+        tensors = {"step": self._step}
+        for kind, row in zip(_KINDS, self._state, strict=True):
+            tensors |= prefixed(kind, self._views(row))
+        return tensors
 
     def load_state_dict(self, tensors: Mapping[str, Array], *, prefix: str = "", strict: bool = True) -> None:
         """As for layers. The model's weights, and settings such as `lr`, are not part of the state."""
-        self._state.load_state_dict(tensors, prefix=prefix, strict=strict)
+        with checks.blaming("AdamW.load_state_dict"):
+            check_tensors(tensors, prefix)
+            load_into(self.state_dict(), tensors, prefix, strict)
 
     def __repr__(self) -> str:
         settings = {"lr": self._lr, **self._settings._asdict()}
         del settings["names"]
         return f"AdamW({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a view no longer shares the model's memory, so a copy finds its parameters anew."""
+        return vars(self) | {"_bound": _Bound([], (), [])}
 
-class _AdamWState(Layer):
-    """One array for the kernels, and named views of it, which are saved and loaded as a layer's are."""
+    def _trains(self, model: Layer) -> bool:
+        """Whether this was made for `model` or for a part of it."""
+        return set(_places(self._model)) <= set(_places(model))
 
-    def __init__(self, parameters: Sequence[Array], names: Sequence[str]) -> None:
-        self.dtype = F64 if any(parameter.dtype == F64 for parameter in parameters) else F32
-        self.device = memory.device_of(parameters[0])
-        *starts, length = state_starts(parameter.size for parameter in parameters)
-        self._whole = memory.zeros((3, length), self.dtype, self.device)
-        self.step = memory.zeros((), I32, self.device)
-        self.master, self.first_moment, self.second_moment = (
-            {
-                name: row[start : start + parameter.size].reshape(parameter.shape)
-                for name, parameter, start in zip(names, parameters, starts, strict=True)
-            }
-            for row in self._whole
-        )
-        for parameter, master in zip(parameters, self.master.values(), strict=True):
-            copy(parameter, out=master)
+    def _follow_the_model(self) -> None:
+        bound = _bound_to(self._model)
+        if bound.layout() != self._layout:
+            raise ValueError(
+                "the model's arrays have been replaced by ones of another name, shape, type or device, "
+                "as `to` does; make a new AdamW"
+            )
+        self._bound = bound
 
-    @property
-    def whole(self) -> Array:
-        return self._whole
+    def _views(self, row: Array) -> Tensors:
+        """Each parameter's part of a row of the state, under its first name."""
+        starts = state_starts(math.prod(shape) for _, shape, *_ in self._layout)
+        return {
+            names[0]: row[start : start + math.prod(shape)].reshape(shape)
+            for (names, shape, *_), start in zip(self._layout, starts, strict=False)
+        }
+
+
+class _Bound(NamedTuple):
+    """The arrays of a model, as they were when it was last looked at."""
+
+    places: list[int]  # The address of everything in its `state_dict`.
+    names: tuple[tuple[str, ...], ...]  # Those of each distinct floating array.
+    parameters: list[Array]
+
+    def layout(self) -> list[tuple[tuple[str, ...], Shape, DType, str]]:
+        pairs = zip(self.names, self.parameters, strict=True)
+        return [(names, x.shape, x.dtype, memory.device_of(x)) for names, x in pairs]
 
 
 def _places(model: Layer) -> list[int]:
     return [memory.address_of(memory.adopt(view, name)) for name, view in model.state_dict().items()]
 
 
-def _distinct_parameters(model: Layer) -> tuple[tuple[tuple[str, ...], ...], list[Array]]:
-    """The names of each floating array of the model, and those arrays."""
+def _bound_to(model: Layer) -> _Bound:
     views = {name: memory.adopt(view, name) for name, view in model.state_dict().items()}
     names: dict[tuple[Any, ...], list[str]] = {}
     for name, view in views.items():
@@ -141,7 +169,7 @@ def _distinct_parameters(model: Layer) -> tuple[tuple[tuple[str, ...], ...], lis
     if len(devices := sorted(set(map(memory.device_of, parameters.values())))) > 1:
         raise ValueError(f"the parameters must share a device, got {' and '.join(devices)}; see Layer.to")
     _check_apart(parameters)
-    return tuple(map(tuple, names.values())), list(parameters.values())
+    return _Bound(_places(model), tuple(map(tuple, names.values())), list(parameters.values()))
 
 
 def _check_apart(parameters: Tensors) -> None:

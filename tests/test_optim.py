@@ -1,5 +1,8 @@
 """AdamW against its definition, and what it promises about ties, graphs, state and the host."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from language_helpers import snapshot
@@ -111,6 +114,37 @@ def test_the_state_goes_through_a_file_and_resumes_with_equal_bits(device, tmp_p
     for each in optimizer, successor:
         each.step(grads_for(model, 1))
     assert (snapshot(resumed), snapshot(successor)) == (snapshot(model), snapshot(optimizer))
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"]
+)
+def test_a_copy_of_a_model_with_its_optimiser_trains_like_the_original_and_apart_from_it(device, duplicate):
+    model = bag(device)
+    model.tied = model.matrix
+    model.optimizer = cs.optim.AdamW(model, 0.01, max_grad_norm=1.0)
+    model.optimizer.step(grads_for(model, 0))
+    before, twin = (snapshot(model), snapshot(model.optimizer)), duplicate(model)
+    twin.optimizer.step(grads_for(model, 1))
+    assert (snapshot(model), snapshot(model.optimizer)) == before
+    model.optimizer.step(grads_for(model, 1))
+    assert (snapshot(twin), snapshot(twin.optimizer)) == (snapshot(model), snapshot(model.optimizer))
+
+
+def test_a_parameter_that_is_replaced_by_its_like_is_followed(device):
+    model = Bag(w=filled(8, 1, device))
+    optimizer, old = cs.optim.AdamW(model, 0.5), model.w
+    model.w = filled(8, 4, device)
+    optimizer.step({"w": filled(8, 1, device)})
+    assert (cs.asnumpy(old).tolist(), cs.asnumpy(model.w).tolist()) == ([1] * 8, [3.5] * 8)
+
+
+def test_a_refused_state_is_named_and_changes_nothing():
+    optimizer = cs.optim.AdamW(bag("cpu"), 0.01)
+    before, tensors = snapshot(optimizer), {name: x + 1 for name, x in optimizer.state_dict().items()}
+    with pytest.raises(ValueError, match=r"^AdamW\.load_state_dict: second_moment.top must have shape"):
+        optimizer.load_state_dict(tensors | {"second_moment.top": np.ones(3)})
+    assert snapshot(optimizer) == before
 
 
 def test_a_graph_counts_its_steps_and_follows_the_rate(device):

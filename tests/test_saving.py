@@ -206,5 +206,29 @@ def test_an_optimiser_that_was_not_saved_is_refused(tmp_path):
         model.load_optimizer(optimizer)
     model.save_pretrained(tmp_path)
     assert load(tmp_path).loss(*batch()) == model.loss(*batch())
+    loaded = load(tmp_path)
     with pytest.raises(ValueError, match="saved without optimizer"):
-        load(tmp_path).load_optimizer(optimizer)
+        loaded.load_optimizer(cs.optim.AdamW(loaded, 0.01))
+
+
+def test_another_models_optimiser_is_neither_saved_nor_loaded(tmp_path):
+    save, saved = trained(["phalanx"])
+    save(tmp_path)
+    model, stranger = load(tmp_path), cs.optim.AdamW(load(tmp_path), 0.01)
+    before = snapshot(stranger)
+    with pytest.raises(ValueError, match="save_pretrained: optimizer must have been made for this model"):
+        model.save_pretrained(tmp_path, optimizer=stranger)
+    with pytest.raises(ValueError, match="load_optimizer: optimizer must have been made for this model"):
+        model.load_optimizer(stranger)
+    assert (contents(tmp_path), snapshot(stranger)) == (saved, before)
+
+
+def test_the_optimiser_of_a_part_or_from_before_a_conversion_is_saved(tmp_path):
+    model = small_model(["phalanx"])
+    optimizer = cs.optim.AdamW(model.lm_head, 0.01)
+    optimizer.step({"weight": model.lm_head.weight})
+    model.to(dtype=np.float32).save_pretrained(tmp_path, optimizer=optimizer)
+    loaded = load(tmp_path)
+    successor = cs.optim.AdamW(loaded.lm_head, 0.01)
+    loaded.load_optimizer(successor)
+    assert snapshot(successor) == snapshot(optimizer)

@@ -160,18 +160,15 @@ class LanguageModel(Model):
             path = Path(folder).expanduser()
             if path.is_file():
                 raise ValueError(f"folder must be a folder, got the file {path}")
-            state = None if optimizer is None else _checked_optimizer(optimizer).state_dict()
-            config = {
-                **saved_config(self, self._mixers),
-                "has_optimizer": state is not None,
-                "save_id": os.urandom(8).hex(),
-            }
+            state = None if optimizer is None else self._checked_optimizer(optimizer).state_dict()
+            config = saved_config(self, self._mixers)
+        config |= {"has_optimizer": state is not None, "save_id": os.urandom(8).hex()}
         save_checkpoint(path, config, self.state_dict(), state)
 
     def load_optimizer(self, optimizer: AdamW) -> None:
         """Give `optimizer` the state that was saved together with the weights that `from_pretrained` read."""
         with checks.blaming("LanguageModel.load_optimizer"):
-            _checked_optimizer(optimizer)
+            self._checked_optimizer(optimizer)
             if not self._checkpoint:
                 raise ValueError("this model does not come from from_pretrained")
             if not self._checkpoint.config.get("has_optimizer", False):
@@ -209,6 +206,13 @@ class LanguageModel(Model):
         if len(state) != sequences:
             raise ValueError(f"state must have a row for each of the {sequences} sequences, got {len(state)}")
 
+    def _checked_optimizer(self, optimizer: AdamW) -> AdamW:
+        if not isinstance(optimizer, AdamW):
+            raise TypeError(f"optimizer must be an optim.AdamW, got {type(optimizer).__name__}")
+        if not optimizer._trains(self):
+            raise ValueError("optimizer must have been made for this model, got that of another")
+        return optimizer
+
     def _checked_batch(
         self, method: str, input_ids: Any, targets: Any, cu_seqlens: Any
     ) -> tuple[Array, Array, Array]:
@@ -221,12 +225,6 @@ class LanguageModel(Model):
 
 def _fields(states: Sequence[State]) -> list[list[str]]:
     return [list(getattr(state, "__dict__", ())) for state in states]
-
-
-def _checked_optimizer(optimizer: AdamW) -> AdamW:
-    if not isinstance(optimizer, AdamW):
-        raise TypeError(f"optimizer must be an optim.AdamW, got {type(optimizer).__name__}")
-    return optimizer
 
 
 def _parsed(layers: Sequence[Any], dim: int, heads: int | None) -> list[Mixer]:
