@@ -172,7 +172,7 @@ def test_a_bad_architecture_is_refused(layers, options, message):
         ([[1, 2], [3]], {}, "equally long"),
         ([[1.0], [2.0]], {}, "input_ids must hold integers"),
         ("text", {}, "input_ids must be"),
-        ([[1], [VOCAB]], {}, str(VOCAB)),
+        ([[1], [VOCAB]], {}, "^LanguageModel: input_ids must be from 0 to 49, got 1 to 50"),
         ([[1], [-1]], {}, "-1"),
         ([[1]], {}, "a row for each of the 1 sequences, got 2"),
         ([[1, 2]], {"cu_seqlens": [0, 1, 3]}, "cu_seqlens must start with 0"),
@@ -187,17 +187,41 @@ def test_bad_input_is_refused_before_the_state_moves(ids, options, message):
     assert not any(wide(array).any() for array in state.arrays())
 
 
-@pytest.mark.parametrize("other", [["phalanx"], ["phalanx", "kda"]])
-def test_another_models_state_is_refused_before_it_moves(other):
-    state = small_model(other).init_state(1)
-    with pytest.raises(TypeError, match="this model's init_state"):
-        small_model(["phalanx", "attention"])([[1]], state=state)
+@pytest.mark.parametrize(
+    "other",
+    [
+        ["phalanx"],
+        ["phalanx", "kda", EVERY_KIND[-1]],
+        ["phalanx", ("attention", {"heads": 2}), EVERY_KIND[-1]],
+        ["phalanx", "attention", "phalanx"],
+    ],
+    ids=["fewer layers", "another mixer", "other heads", "not the user's mixer"],
+)
+def test_another_models_state_is_refused_before_it_moves(device, other):
+    model = small_model(["phalanx", "attention", EVERY_KIND[-1]], device=device)
+    model([[1]], state=model.init_state(1, 8))
+    state = small_model(other, device=device).init_state(1, 8)
+    with pytest.raises(
+        (TypeError, ValueError), match=r"^LanguageModel: state must come from this model's init_state"
+    ):
+        model([[1]], state=state)
     assert not any(wide(array).any() for array in state.arrays())
+
+
+@pytest.mark.parametrize("kind", ["attention", type("OwnAttention", (cs.nn.Attention,), {})])
+def test_states_with_and_without_a_max_length_serve_side_by_side(device, kind):
+    model = small_model([(kind, {"heads": 1, "window": 4})], device=device, dtype=np.float32)
+    ids, states = batch(tokens=6)[0], [model.init_state(2), model.init_state(2, 6)]
+    for part in np.s_[:, :5], np.s_[:, 5:]:
+        for state in states:
+            assert rms_error(wide(model(ids[part], state=state)), wide(model(ids))[part]) < 1e-5
 
 
 def test_bad_targets_are_refused():
     model = small_model(["phalanx"])
     with pytest.raises(ValueError, match=r"targets must have shape \[1, 2\]"):
         model.loss_and_grads([[1, 2]], [[2]])
-    with pytest.raises(ValueError, match="targets"):
+    with pytest.raises(
+        ValueError, match=r"^LanguageModel\.loss: targets other than -100 must be from 0 to 49"
+    ):
         model.loss([[1, 2]], [[2, VOCAB]])

@@ -212,3 +212,40 @@ def test_names_and_prefix_must_be_strings():
         layer.load_state_dict(layer.state_dict(), prefix=None)
     with pytest.raises(TypeError, match="each name in tensors must be a string, got 0"):
         layer.load_state_dict({0: layer.weight})
+
+
+LAYERS = {
+    "Phalanx": (32,),
+    "KDA": (32, 1),
+    "GatedDeltaNet": (32, 1),
+    "Attention": (32, 2),
+    "Linear": (32, 32),
+    "GatedMLP": (32, 8),
+    "RMSNorm": (32,),
+    "LayerNorm": (32,),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "bad", [np.zeros((1, 4, 31), BF16), np.zeros((1, 4, 32), I32), [1.0]], ids=["shape", "type", "list"]
+)
+def test_an_error_names_the_layer_and_its_own_argument(name, bad):
+    layer, x = getattr(cs.nn, name)(*LAYERS[name], device="cpu"), np.zeros((1, 4, 32), BF16)
+    calls = [("x", layer), ("x", layer.vjp), ("dy", layer.vjp(x)[1])]
+    if name in ("Linear", "GatedMLP"):
+        calls += [
+            ("residual", lambda r: layer(x, residual=r)),
+            ("residual", lambda r: layer.vjp(x, residual=r)),
+        ]
+    if hasattr(layer, "init_state"):
+        calls += [("batch", layer.init_state)]
+    for argument, call in calls:
+        with pytest.raises((TypeError, ValueError), match=rf"^{name}(\.init_state)?: {argument} must"):
+            call(bad)
+
+
+@pytest.mark.parametrize("make", [cs.nn.RMSNorm, cs.nn.LayerNorm])
+def test_a_float32_norm_takes_16_bit_data(make):
+    y = make(2, dtype=F32, device="cpu")(np.array([-3, 3], BF16))
+    assert (y.dtype, y.tolist()) == (BF16, [-1, 1])

@@ -1,14 +1,16 @@
 """The body of a language model: token ids in, normalised hidden vectors out. Tensors have Llama's names."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cuspear.dtypes import Array
-from cuspear.models.mixers import Mixer
+from cuspear.models.mixers import BUILT_IN, Mixer
 from cuspear.nn import Embedding, GatedMLP, Layer, RMSNorm
 from cuspear.nn.parameters import Pullback, Tensors, drawn, prefixed
 from cuspear.ops import checks
 from cuspear.ops.residual import add_and_norm, add_and_norm_vjp, last_tokens
+from cuspear.runtime import memory
 from cuspear.state import State
 
 
@@ -38,6 +40,14 @@ class Block(Layer):
         mixed = self.self_attn(self.input_layernorm(x), state=state, cu_seqlens=cu_seqlens)
         x, normed = add_and_norm(x, mixed, norm.weight, eps=norm.eps)
         return self.mlp(normed, residual=x)
+
+    def check_state(self, state: State) -> None:
+        """A built-in mixer is tried on none of the rows. Of any other, only the state's fields are known."""
+        mixer, norm = self.self_attn, self.input_layernorm
+        if type(mixer) in BUILT_IN.values():
+            mixer(memory.empty((0, 1, norm.dim), norm.dtype, norm.device), state=state[:0])
+        elif not any(vars(state).keys() == vars(own).keys() for own in _example_states(mixer)):
+            raise TypeError(f"{type(mixer).__name__} makes no state like {state!r:.120}")
 
     def vjp(self, x: Array, *, cu_seqlens: Array = None) -> tuple[Array, Pullback]:
         norm = self.post_attention_layernorm
@@ -80,6 +90,14 @@ class Decoder(Layer):
             x = block(x, state=None if state is None else state.layers[index], cu_seqlens=cu_seqlens)
         return self.norm(last_tokens(x, cu_seqlens) if last_only else x)
 
+    def check_state(self, state: State) -> None:
+        layers, count = getattr(state, "layers", None), len(self.layers)
+        if not isinstance(layers, list) or [isinstance(x, State) for x in layers] != [True] * count:
+            raise TypeError(f"its layers must be {count} states, got {state!r:.120}")
+        for index, (block, own) in enumerate(zip(self.layers, layers, strict=True)):
+            with checks.blaming(f"layers[{index}]"):
+                block.check_state(own)
+
     def vjp(self, ids: Array, *, cu_seqlens: Array = None) -> tuple[Array, Callable[[Array, Array], Tensors]]:
         """`pullback(dy, tied)` adds `tied`, unless it is None, to the embedding's gradient.
 
@@ -101,3 +119,10 @@ class Decoder(Layer):
             return prefixed("embed_tokens", pull_embedding(dx, addend=tied)[1]) | grads
 
         return y, pullback
+
+
+def _example_states(mixer: Any) -> Iterator[State]:
+    """With a `max_length`, and without if the mixer can do without."""
+    yield mixer.init_state(1, 1)
+    with contextlib.suppress(TypeError, ValueError):
+        yield mixer.init_state(1, None)

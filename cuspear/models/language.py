@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cuspear.arrays import Seed, random_generator
 from cuspear.dtypes import BF16, Array
 from cuspear.files import load
@@ -30,6 +32,8 @@ from cuspear.optim import AdamW
 from cuspear.runtime.plan import round_up
 from cuspear.state import State
 
+IGNORED = -100  # The target of a token that the loss leaves out.
+
 
 class LanguageModel(Model):
     """An embedding, a pre-norm stack of mixers and gated MLPs, and an output layer, named as in Llama.
@@ -43,7 +47,7 @@ class LanguageModel(Model):
     `context_length` is the most tokens that `generate` lets a sequence have.
     """
 
-    _state_fields: list[list[str]] | None = None  # The names in each mixer's state, once one has been made.
+    _fitting_state: int | None = None  # A hash of the shapes and types of the last state that was checked.
 
     def __init__(
         self,
@@ -88,7 +92,7 @@ class LanguageModel(Model):
         `last_only` computes only [sequences, 1, vocab_size], which is zeros for an empty packed sequence.
         """
         with checks.blaming("LanguageModel"):
-            ids, cu_seqlens, sequences = _checked_tokens(input_ids, cu_seqlens)
+            ids, cu_seqlens, sequences = self._checked_tokens(input_ids, cu_seqlens)
             checks.choice("last_only", last_only, (True, False))
             if last_only and cu_seqlens is None and ids.shape[1] == 0:
                 raise ValueError(f"last_only needs a token, got input_ids of shape {list(ids.shape)}")
@@ -99,8 +103,9 @@ class LanguageModel(Model):
 
     def init_state(self, batch: int, max_length: int | None = None) -> State:
         """The state of `batch` sequences that have not started. Full attention needs `max_length`."""
-        layers = [block.self_attn.init_state(batch, max_length) for block in self.model.layers]
-        self._state_fields = _fields(layers)
+        with checks.blaming("LanguageModel.init_state"):
+            batch = checks.count("batch", batch, minimum=0)
+            layers = [block.self_attn.init_state(batch, max_length) for block in self.model.layers]
         return State(layers=layers)
 
     def generate(
@@ -136,7 +141,8 @@ class LanguageModel(Model):
         `targets` [B,T] are already shifted: each is the id that follows its input, or -100 to leave it out.
         """
         ids, targets, cu_seqlens = self._checked_batch("loss", input_ids, targets, cu_seqlens)
-        return cross_entropy(linear(self.model(ids, cu_seqlens=cu_seqlens), self.output_weight), targets)
+        logits = linear(self.model(ids, cu_seqlens=cu_seqlens), self.output_weight)
+        return cross_entropy(logits, targets, ignore_index=IGNORED)
 
     def loss_and_grads(
         self, input_ids: Any, targets: Any, *, cu_seqlens: Any = None
@@ -180,7 +186,7 @@ class LanguageModel(Model):
     def _output_gradients(self, hidden: Array, targets: Array) -> tuple[Array, Array, Array]:
         """The logits and their gradient are the largest arrays of a step, and live no longer than this."""
         logits, pull_output = linear_vjp(hidden, self.output_weight)
-        loss, pull_loss = cross_entropy_vjp(logits, targets)
+        loss, pull_loss = cross_entropy_vjp(logits, targets, ignore_index=IGNORED)
         d = pull_output(pull_loss(1.0).logits)
         return loss, d.x, d.weight
 
@@ -198,11 +204,14 @@ class LanguageModel(Model):
         return saved_arguments(config, classes)
 
     def _check_state(self, state: State, sequences: int) -> None:
-        layers = getattr(state, "layers", None) if isinstance(state, State) else None
-        if self._state_fields is None:
-            self.init_state(1, 1)
-        if not isinstance(layers, list) or _fields(layers) != self._state_fields:
-            raise TypeError(f"state must come from this model's init_state, got {state!r:.120}")
+        """The whole state is checked first, or the layers before a misfit would already have advanced."""
+        if not isinstance(state, State):
+            raise TypeError(f"state must come from this model's init_state, got {type(state).__name__}")
+        layout = hash((self.dtype, self.device, *((x.shape[1:], x.dtype) for x in state.arrays())))
+        if layout != self._fitting_state:
+            with checks.blaming("state must come from this model's init_state"):
+                self.model.check_state(state)
+            self._fitting_state = layout
         if len(state) != sequences:
             raise ValueError(f"state must have a row for each of the {sequences} sequences, got {len(state)}")
 
@@ -213,18 +222,25 @@ class LanguageModel(Model):
             raise ValueError("optimizer must have been made for this model, got that of another")
         return optimizer
 
+    def _checked_tokens(self, input_ids: Any, cu_seqlens: Any) -> tuple[Array, Array, int]:
+        """Both as arrays, and the number of sequences."""
+        ids = integers("input_ids", input_ids)
+        checks.indices("input_ids", ids, ["B", "T"])
+        if isinstance(ids, np.ndarray):
+            checks.below("input_ids", ids, self.vocab_size)
+        cu_seqlens = None if cu_seqlens is None else integers("cu_seqlens", cu_seqlens)
+        return ids, cu_seqlens, checks.sequence_count(cu_seqlens, *ids.shape)
+
     def _checked_batch(
         self, method: str, input_ids: Any, targets: Any, cu_seqlens: Any
     ) -> tuple[Array, Array, Array]:
         with checks.blaming(f"LanguageModel.{method}"):
-            ids, cu_seqlens, _ = _checked_tokens(input_ids, cu_seqlens)
+            ids, cu_seqlens, _ = self._checked_tokens(input_ids, cu_seqlens)
             targets = integers("targets", targets)
             checks.indices("targets", targets, ids.shape)
+            if isinstance(targets, np.ndarray):
+                checks.below(f"targets other than {IGNORED}", targets[targets != IGNORED], self.vocab_size)
         return ids, targets, cu_seqlens
-
-
-def _fields(states: Sequence[State]) -> list[list[str]]:
-    return [list(getattr(state, "__dict__", ())) for state in states]
 
 
 def _parsed(layers: Sequence[Any], dim: int, heads: int | None) -> list[Mixer]:
@@ -237,11 +253,3 @@ def _parsed(layers: Sequence[Any], dim: int, heads: int | None) -> list[Mixer]:
         with checks.blaming(f"layers[{index}]"):
             mixers.append(Mixer.parse(entry, dim, heads))
     return mixers
-
-
-def _checked_tokens(input_ids: Any, cu_seqlens: Any) -> tuple[Array, Array, int]:
-    """Both as arrays, and the number of sequences."""
-    ids = integers("input_ids", input_ids)
-    checks.indices("input_ids", ids, ["B", "T"])
-    cu_seqlens = None if cu_seqlens is None else integers("cu_seqlens", cu_seqlens)
-    return ids, cu_seqlens, checks.sequence_count(cu_seqlens, *ids.shape)

@@ -4,6 +4,7 @@ from typing import Any
 
 from cuspear.arrays import Seed
 from cuspear.dtypes import BF16, Array
+from cuspear.nn.inputs import checked_sequences
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
 from cuspear.nn.parameters import (
@@ -17,6 +18,8 @@ from cuspear.nn.parameters import (
 )
 from cuspear.ops import checks
 from cuspear.ops.attention import MAX_HEAD_DIM, MAX_REACH
+from cuspear.ops.checks import Result
+from cuspear.ops.gradient import gradient_of
 from cuspear.ops.kv_cache import Heads, empty_cache, self_attention, self_attention_vjp
 from cuspear.ops.linear import linear, linear_vjp
 from cuspear.ops.rope import checked_theta
@@ -64,7 +67,8 @@ class Attention(Layer):
 
     def __call__(self, x: Array, *, state: State | None = None, cu_seqlens: Array = None) -> Array:
         """`state`, from `init_state`, is updated in place. `cu_seqlens` packs sequences in a batch of 1."""
-        heads, weight, x = self._heads, self.weight.array, self._checked(x)
+        heads, weight = self._heads, self.weight.array
+        x = checked_sequences("Attention", x, weight)
         batch, tokens, _ = x.shape
         qkv = linear(x, weight).reshape(batch, tokens, heads.q_count + 2 * heads.kv_count, heads.dim)
         mixed = self_attention(qkv, heads, state=state, cu_seqlens=cu_seqlens)
@@ -72,7 +76,7 @@ class Attention(Layer):
 
     def vjp(self, x: Array, *, cu_seqlens: Array = None) -> tuple[Array, Pullback]:
         """The result, and a pullback from its gradient to `(dx, grads)`, keyed like `state_dict()`."""
-        heads, x = self._heads, self._checked(x)
+        heads, x = self._heads, checked_sequences("Attention", x, self.weight.array)
         batch, tokens, _ = x.shape
         projected, pull_projection = linear_vjp(x, self.weight.array)
         qkv = projected.reshape(batch, tokens, heads.q_count + 2 * heads.kv_count, heads.dim)
@@ -80,9 +84,10 @@ class Attention(Layer):
             qkv, heads, cu_seqlens=cu_seqlens, deterministic=self._deterministic
         )
         y, pull_out = self.o_proj.vjp(mixed.reshape(batch, tokens, heads.q_count * heads.dim))
+        like_y = Result(y.shape, y.dtype)
 
         def pullback(dy: Array) -> tuple[Array, Tensors]:
-            dmixed, out_grads = pull_out(dy)
+            dmixed, out_grads = pull_out(gradient_of(like_y, "Attention: dy", dy))
             d = pull_projection(pull_mix(dmixed.reshape(mixed.shape)).reshape(projected.shape))
             return d.x, self.weight.split(d.weight) | prefixed("o_proj", out_grads)
 
@@ -97,11 +102,6 @@ class Attention(Layer):
         weight = self.weight.array
         with checks.blaming("Attention.init_state"):
             return empty_cache(self._heads, batch, max_length, weight.dtype, memory.device_of(weight))
-
-    def _checked(self, x: Array) -> Array:
-        x = memory.adopt(x, "Attention: x")
-        checks.array("Attention: x", x, ["B", "T", self.dim], [self.weight.array.dtype])
-        return x
 
 
 def _checked_heads(

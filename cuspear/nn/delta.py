@@ -8,6 +8,7 @@ import numpy as np
 from cuspear.arrays import Seed, asarray
 from cuspear.delta_layout import Layout
 from cuspear.dtypes import BF16, Array, DType, compute_type
+from cuspear.nn.inputs import checked_sequences
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
 from cuspear.nn.norm import RMSNorm
@@ -22,9 +23,11 @@ from cuspear.nn.parameters import (
     uniform,
 )
 from cuspear.ops import checks
+from cuspear.ops.checks import Result
 from cuspear.ops.conv import check_width
 from cuspear.ops.delta_layer import GATED_DELTANET_MIX, KDA_MIX
 from cuspear.ops.delta_layer_vjp import mix_vjp
+from cuspear.ops.gradient import gradient_of
 from cuspear.ops.kda import check_lower_bound
 from cuspear.ops.linear import linear, linear_vjp
 from cuspear.ops.norm import check_eps
@@ -84,7 +87,8 @@ class _DeltaMixer(Layer):
         self, x: Array, gate_weight: Array, norm: RMSNorm, state: State | None, cu_seqlens: Array
     ) -> dict[str, Array]:
         """Project x, and name everything that the layer's op takes."""
-        name, weight, x = type(self).__name__, self.weight.array, self._checked(x)
+        name, weight = type(self).__name__, self.weight.array
+        x = checked_sequences(name, x, weight)
         try:
             conv_state, recurrent = (None, None) if state is None else (state.conv, state.recurrent)
         except AttributeError:
@@ -112,7 +116,8 @@ class _DeltaMixer(Layer):
         lower_bound: float | None,
     ) -> tuple[Array, Pullback]:
         """`norm` and `out` name the sublayers."""
-        projected, pull_projection = linear_vjp(self._checked(x), self.weight.array)
+        name, weight = type(self).__name__, self.weight.array
+        projected, pull_projection = linear_vjp(checked_sequences(name, x, weight), weight)
         z, pull_mix = mix_vjp(
             projected,
             self.conv_weight.array,
@@ -126,9 +131,10 @@ class _DeltaMixer(Layer):
             getattr(self, norm).eps,
         )
         y, pull_out = getattr(self, out).vjp(z)
+        like_y = Result(y.shape, y.dtype)
 
         def pullback(dy: Array) -> tuple[Array, Tensors]:
-            dz, out_grads = pull_out(dy)
+            dz, out_grads = pull_out(gradient_of(like_y, f"{name}: dy", dy))
             dmix = pull_mix(dz)
             d = pull_projection(dmix.projected)
             grads = self.weight.split(d.weight) | self.conv_weight.split(dmix.conv_weight)
@@ -137,12 +143,6 @@ class _DeltaMixer(Layer):
             return d.x, grads | {f"{norm}.weight": dmix.norm_weight} | prefixed(out, out_grads)
 
         return y, pullback
-
-    def _checked(self, x: Array) -> Array:
-        name = f"{type(self).__name__}: x"
-        x = memory.adopt(x, name)
-        checks.array(name, x, ["B", "T", self.dim], [self.weight.array.dtype])
-        return x
 
 
 class KDA(_DeltaMixer):

@@ -70,7 +70,7 @@ class Layer:
     def to(self, device: str | None = None, dtype: Any = None) -> Self:
         """Move or convert the parameters and return this layer. None keeps what is there.
 
-        Views and graphs that were made before go on referring to the old arrays.
+        Views that were made before keep the old arrays. Earlier graphs must be captured again.
         """
         changes: dict[str, Any] = {}
         with checks.blaming(f"{type(self).__name__}.to"):

@@ -4,9 +4,12 @@ from typing import Any
 
 from cuspear.arrays import Seed
 from cuspear.dtypes import BF16, Array
+from cuspear.nn.inputs import checked_residual, checked_rows
 from cuspear.nn.layer import Layer
 from cuspear.nn.parameters import Pullback, Tensors, checked_placement, drawn
 from cuspear.ops import checks
+from cuspear.ops.checks import Result
+from cuspear.ops.gradient import gradient_of
 from cuspear.ops.linear import linear, linear_pullback
 from cuspear.runtime import memory
 
@@ -34,6 +37,8 @@ class Linear(Layer):
 
     def __call__(self, x: Array, *, residual: Array = None) -> Array:
         """`residual` is added to the result within the product."""
+        x = checked_rows("Linear", x, self.weight)
+        residual = checked_residual("Linear", residual, x, self.weight.shape[0])
         return linear(x, self.weight, self.bias, residual=residual)
 
     def vjp(self, x: Array, *, residual: Array = None) -> tuple[Array, Pullback]:
@@ -41,9 +46,10 @@ class Linear(Layer):
         x = memory.adopt(x, "Linear: x")
         y = self(x, residual=residual)
         pull = linear_pullback({"x": x, "weight": self.weight, "bias": self.bias}, y.shape)
+        like_y = Result(y.shape, y.dtype)
 
         def pullback(dy: Array) -> tuple[Array, Tensors]:
-            d = pull(dy)
+            d = pull(gradient_of(like_y, "Linear: dy", dy))
             return d.x, {"weight": d.weight} if d.bias is None else {"weight": d.weight, "bias": d.bias}
 
         return y, pullback

@@ -4,6 +4,7 @@ from typing import Any
 
 from cuspear.arrays import Seed
 from cuspear.dtypes import BF16, Array
+from cuspear.nn.inputs import checked_residual, checked_rows
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
 from cuspear.nn.parameters import (
@@ -16,9 +17,10 @@ from cuspear.nn.parameters import (
     stacked_rows,
 )
 from cuspear.ops import checks
+from cuspear.ops.checks import Result
 from cuspear.ops.gate import gate_vjp
+from cuspear.ops.gradient import gradient_of
 from cuspear.ops.linear import linear, linear_vjp
-from cuspear.runtime import memory
 
 
 class GatedMLP(Layer):
@@ -37,7 +39,8 @@ class GatedMLP(Layer):
 
     def __call__(self, x: Array, *, residual: Array = None) -> Array:
         """`residual` is added to the result within the last product."""
-        hidden = linear(self._checked(x), self.weight.array, activation="silu", gated=True)
+        x, residual = self._checked(x, residual)
+        hidden = linear(x, self.weight.array, activation="silu", gated=True)
         return self.down_proj(hidden, residual=residual)
 
     def vjp(self, x: Array, *, residual: Array = None) -> tuple[Array, Pullback]:
@@ -45,18 +48,19 @@ class GatedMLP(Layer):
 
         The gate and up projections are kept in the type of x, so no product is computed twice.
         """
-        sums, pull_projection = linear_vjp(self._checked(x), self.weight.array)
+        x, residual = self._checked(x, residual)
+        sums, pull_projection = linear_vjp(x, self.weight.array)
         hidden, pull_gate = gate_vjp(sums, "silu")
         y, pull_down = self.down_proj.vjp(hidden, residual=residual)
+        like_y = Result(y.shape, y.dtype)
 
         def pullback(dy: Array) -> tuple[Array, Tensors]:
-            dhidden, down_grads = pull_down(dy)
+            dhidden, down_grads = pull_down(gradient_of(like_y, "GatedMLP: dy", dy))
             d = pull_projection(pull_gate(dhidden))
             return d.x, self.weight.split(d.weight) | prefixed("down_proj", down_grads)
 
         return y, pullback
 
-    def _checked(self, x: Array) -> Array:
-        x = memory.adopt(x, "GatedMLP: x")
-        checks.array("GatedMLP: x", x, [*x.shape[:-1], self.dim], [self.weight.array.dtype])
-        return x
+    def _checked(self, x: Array, residual: Array) -> tuple[Array, Array]:
+        x = checked_rows("GatedMLP", x, self.weight.array)
+        return x, checked_residual("GatedMLP", residual, x, self.dim)

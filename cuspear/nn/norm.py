@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from cuspear.arrays import Seed, asarray, float_type
-from cuspear.dtypes import BF16, Array
+from cuspear.dtypes import BF16, F32, FLOATS, Array
 from cuspear.nn.layer import Layer
 from cuspear.nn.parameters import Pullback, Tensors
 from cuspear.ops import checks
+from cuspear.ops.checks import Result
+from cuspear.ops.gradient import gradient_of
 from cuspear.ops.norm import check_eps, layer_norm, rms_norm
 from cuspear.ops.norm_backward import layer_norm_vjp, rms_norm_vjp
+from cuspear.runtime import memory
 from cuspear.runtime.devices import resolve_device
 
 
@@ -26,17 +29,18 @@ class RMSNorm(Layer):
         self.weight = asarray(np.ones(self.dim), dtype=dtype, device=resolve_device(device))
 
     def __call__(self, x: Array) -> Array:
-        return rms_norm(x, self.weight, eps=self.eps)
+        return rms_norm(_checked("RMSNorm", x, self.weight), self.weight, eps=self.eps)
 
     def vjp(self, x: Array) -> tuple[Array, Callable[..., tuple[Array, Tensors]]]:
         """The result, and a pullback from its gradient to `(dx, grads)`.
 
         `pullback(dy, addend=...)` adds another gradient of x, such as a residual's, in the same pass.
         """
-        y, pull = rms_norm_vjp(x, self.weight, eps=self.eps)
+        y, pull = rms_norm_vjp(_checked("RMSNorm", x, self.weight), self.weight, eps=self.eps)
+        like_y = Result(y.shape, y.dtype)
 
         def pullback(dy: Array, *, addend: Array = None) -> tuple[Array, Tensors]:
-            d = pull._fused(dy, addend=addend)
+            d = pull._fused(gradient_of(like_y, "RMSNorm: dy", dy), addend=addend)
             return d.x, {"weight": d.weight}
 
         return y, pullback
@@ -58,14 +62,24 @@ class LayerNorm(Layer):
         self.bias = asarray(np.zeros(self.dim), dtype=dtype, device=device)
 
     def __call__(self, x: Array) -> Array:
-        return layer_norm(x, self.weight, self.bias, eps=self.eps)
+        return layer_norm(_checked("LayerNorm", x, self.weight), self.weight, self.bias, eps=self.eps)
 
     def vjp(self, x: Array) -> tuple[Array, Pullback]:
         """The result, and a pullback from its gradient to `(dx, grads)`."""
-        y, pull = layer_norm_vjp(x, self.weight, self.bias, eps=self.eps)
+        y, pull = layer_norm_vjp(_checked("LayerNorm", x, self.weight), self.weight, self.bias, eps=self.eps)
+        like_y = Result(y.shape, y.dtype)
 
         def pullback(dy: Array) -> tuple[Array, Tensors]:
-            d = pull(dy)
+            d = pull(gradient_of(like_y, "LayerNorm: dy", dy))
             return d.x, {"weight": d.weight, "bias": d.bias}
 
         return y, pullback
+
+
+def _checked(layer: str, x: Array, weight: Array) -> Array:
+    """A float32 weight goes with data of any type."""
+    x = memory.adopt(x, f"{layer}: x")
+    if x.shape[-1:] != weight.shape or x.dtype != weight.dtype:
+        dtype = memory.adopt(weight, f"{layer}: weight").dtype
+        checks.array(f"{layer}: x", x, [*x.shape[:-1], *weight.shape], FLOATS if dtype == F32 else [dtype])
+    return x

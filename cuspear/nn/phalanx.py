@@ -4,10 +4,13 @@ from typing import Any
 
 from cuspear.arrays import Seed, asarray
 from cuspear.dtypes import BF16, Array
+from cuspear.nn.inputs import checked_sequences
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
 from cuspear.nn.parameters import Packed, Pullback, Tensors, checked_placement, drawn, prefixed, uniform
 from cuspear.ops import checks
+from cuspear.ops.checks import Result
+from cuspear.ops.gradient import gradient_of
 from cuspear.ops.linear import linear_vjp
 from cuspear.ops.phalanx import Widths, mix_vjp, project_and_mix
 from cuspear.ops.swr import check_passes, swr_state
@@ -46,10 +49,8 @@ class Phalanx(Layer):
 
         # The four input projections are one matrix. proj_v has no bias, so those rows stay zero and unnamed.
         columns = widths.columns
-        weight, bias = (
-            drawn((widths.total, dim), dim, **placement),
-            uniform((widths.total,), dim, placement["rng"]),
-        )
+        weight = drawn((widths.total, dim), dim, **placement)
+        bias = uniform((widths.total,), dim, placement["rng"])
         bias[columns["v"]] = 0
         bias = asarray(bias, dtype=placement["dtype"], device=placement["device"])
         self.weight = Packed(weight, {f"param.proj_{name}.weight": columns[name] for name in "abcv"})
@@ -69,14 +70,14 @@ class Phalanx(Layer):
 
     def vjp(self, x: Array, *, cu_seqlens: Array = None) -> tuple[Array, Pullback]:
         """The result, and a pullback from its gradient to `(dx, grads)`, keyed like `state_dict()`."""
-        x = memory.adopt(x, "Phalanx: x")
-        checks.array("Phalanx: x", x, ["B", "T", self.dim], [self.weight.array.dtype])
+        x = checked_sequences("Phalanx", x, self.weight.array)
         projected, pull_projection = linear_vjp(x, self.weight.array, self.bias.array)
         z, pull_mix = mix_vjp(projected, self._widths, passes=self.passes, cu_seqlens=cu_seqlens)
         y, pull_out = self.proj_out.vjp(z)
+        like_y = Result(y.shape, y.dtype)
 
         def pullback(dy: Array) -> tuple[Array, Tensors]:
-            dz, out_grads = pull_out(dy)
+            dz, out_grads = pull_out(gradient_of(like_y, "Phalanx: dy", dy))
             d = pull_projection(pull_mix(dz))
             grads = self.weight.split(d.weight) | self.bias.split(d.bias)
             return d.x, grads | prefixed("proj_out", out_grads)
@@ -85,7 +86,7 @@ class Phalanx(Layer):
 
     def init_state(self, batch: int, max_length: int | None = None) -> State:
         """The state of `batch` sequences that have not started. Its size does not depend on `max_length`."""
-        weight = self.weight.array
+        weight, batch = self.weight.array, checks.count("Phalanx.init_state: batch", batch, minimum=0)
         return swr_state(
             batch, self.heads, self.head_dim, dtype=weight.dtype, device=memory.device_of(weight)
         )
