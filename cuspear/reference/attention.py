@@ -4,7 +4,7 @@ Query i of a sequence with Tq queries and Tk keys sits at key position i + Tk - 
 """
 
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def flash_attention(
         if keys.stop > capacity:
             out[here] = lse[here] = np.nan
         else:
-            bias = None if mask is None else _mask_as_bias(mask[(*here, keys)])
+            bias = None if mask is None else stored_bias(mask[(*here, keys)])
             out[here], lse[here] = attend(q[here], k[there], v[there], scale, window, bias)
     return out.swapaxes(1, 2) if layout == "bthd" else out, lse
 
@@ -55,41 +55,58 @@ def attend(
     A bias is added to the scores, unless it is of bools: then it hides the keys where it is False.
     """
     dtype = compute_type(q.dtype)
-    (batch, heads, query_count, dim), (kv_heads, key_count) = q.shape, k.shape[1:3]
     k, v = np.asarray(k, dtype), np.asarray(v, dtype)
     out, lse = np.zeros(q.shape, dtype), np.full(q.shape[:3], -np.inf, dtype)
+    for here, there, scores in scored_blocks(q, k, scale, window, bias):
+        weights, total, peak = exponentiated(scores)
+        out[here] = np.where(total == 0, 0, grouped_product(weights, v[there]) / total)
+        lse[here] = (peak + np.log(total))[..., 0]
+    return out, lse
+
+
+def scored_blocks(
+    q: Array, k: Array, scale: float | None, window: Window, bias: Bias | None
+) -> Iterator[tuple[Any, Any, Array]]:
+    """For each block of queries that sees a key: its index, that of its keys, and its scores in k's type."""
+    query_count, key_count = q.shape[2], k.shape[2]
     before, after = (query_count + key_count if reach is None else reach for reach in window)
-
-    def grouped_product(a: Array, b: Array) -> Array:
-        """a [B,Hq,M,K] times b [B,Hkv,K,N], with the heads of a group stacked into one matrix."""
-        stacked = a.reshape(batch, kv_heads, heads // kv_heads * a.shape[2], a.shape[3])
-        return (stacked @ b).reshape(*a.shape[:3], b.shape[3])
-
     for start in range(0, query_count, BLOCK_QUERIES):
         queries = slice(start, min(start + BLOCK_QUERIES, query_count))
         own = range(key_count - query_count, key_count)[queries]
         keys = slice(max(own[0] - before, 0), min(own[-1] + after + 1, key_count))
         if keys.start >= keys.stop:
             continue
-        scores = grouped_product(np.asarray(q[:, :, queries], dtype), k[:, :, keys].swapaxes(2, 3))
-        scores *= resolved_scale(scale, dim)
+        scores = grouped_product(np.asarray(q[:, :, queries], k.dtype), k[:, :, keys].mT)
+        scores *= resolved_scale(scale, q.shape[3])
         if bias is not None:
             term = bias(queries, keys)
             if term.dtype == bool:
                 np.copyto(scores, -np.inf, where=~term)
             else:
-                scores += np.asarray(term, dtype)
+                scores += np.asarray(term, k.dtype)
         if window != UNLIMITED:
             ahead = np.arange(keys.start, keys.stop) - np.array(own)[:, None]
             np.copyto(scores, -np.inf, where=(ahead < -before) | (ahead > after))
+        yield np.s_[:, :, queries], np.s_[:, :, keys], scores
 
-        peak = scores.max(axis=3, keepdims=True)
-        scores -= np.where(peak == -np.inf, 0, peak)
-        weights = np.exp(scores, out=scores)
-        total = weights.sum(axis=3, keepdims=True)
-        out[:, :, queries] = np.where(total == 0, 0, grouped_product(weights, v[:, :, keys]) / total)
-        lse[:, :, queries] = (peak + np.log(total))[..., 0]
-    return out, lse
+
+def exponentiated(scores: Array) -> tuple[Array, Array, Array]:
+    """exp(scores - peak) in place, and each row's total and peak. A row that sees no key has a total of 0."""
+    peak = scores.max(axis=3, keepdims=True)
+    scores -= np.where(peak == -np.inf, 0, peak)
+    weights = np.exp(scores, out=scores)
+    return weights, weights.sum(axis=3, keepdims=True), peak
+
+
+def by_group(x: Array, groups: int) -> Array:
+    """x [B,Hq,M,N] with the heads of each group stacked into one matrix."""
+    batch, heads, rows, columns = x.shape
+    return x.reshape(batch, groups, heads // groups * rows, columns)
+
+
+def grouped_product(a: Array, b: Array) -> Array:
+    """a [B,Hq,M,K] times b [B,Hkv,K,N]."""
+    return (by_group(a, b.shape[1]) @ b).reshape(*a.shape[:3], b.shape[3])
 
 
 def plain_attention(q: Array, k: Array, v: Array, is_causal: bool, scale: float | None) -> Array:
@@ -101,8 +118,9 @@ def resolved_scale(scale: float | None, dim: int) -> float:
     return float(dim**-0.5 if scale is None else scale)
 
 
-def _mask_as_bias(mask: Array) -> Bias:
-    return lambda queries, keys: mask[:, :, queries, keys]
+def stored_bias(bias: Array) -> Bias:
+    """One that is an array [B,Hq,Tq,Tk]."""
+    return lambda queries, keys: bias[:, :, queries, keys]
 
 
 def _sequences(

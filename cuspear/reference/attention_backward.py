@@ -8,7 +8,16 @@ With weights p = softmax(scale * q @ k.T + bias) and out = p @ v:
 import numpy as np
 
 from cuspear.dtypes import Array, compute_type
-from cuspear.reference.attention import BLOCK_QUERIES, Window, resolved_scale
+from cuspear.reference.attention import (
+    Bias,
+    Window,
+    by_group,
+    exponentiated,
+    grouped_product,
+    resolved_scale,
+    scored_blocks,
+    stored_bias,
+)
 from cuspear.reference.sequences import sequences
 
 
@@ -30,51 +39,22 @@ def flash_attention_backward(
         mask = np.broadcast_to(mask, (*arrays[0].shape[:3], arrays[1].shape[2]))
     for (_, tokens), _ in sequences(cu_seqlens):
         dq, dk, dv, *inputs = (x[:, :, tokens] for x in arrays)
-        own_mask = None if mask is None else mask[:, :, tokens, tokens]
-        _add_gradients(dq, dk, dv, inputs, own_mask, resolved_scale(scale, q.shape[3]), window)
+        bias = None if mask is None else stored_bias(mask[:, :, tokens, tokens])
+        _add_gradients(dq, dk, dv, inputs, bias, resolved_scale(scale, q.shape[3]), window)
     return gradients
 
 
 def _add_gradients(
-    dq: Array, dk: Array, dv: Array, inputs: list[Array], mask: Array, scale: float, window: Window
+    dq: Array, dk: Array, dv: Array, inputs: list[Array], bias: Bias | None, scale: float, window: Window
 ) -> None:
     """For whole sequences, in the layout [B,H,T,D]. `inputs` are q, k, v and dout."""
     q, k, v, dout = (np.asarray(x, dq.dtype) for x in inputs)
-    (batch, heads, query_count, _), (kv_heads, key_count) = q.shape, k.shape[1:3]
-    before, after = (query_count + key_count if reach is None else reach for reach in window)
-
-    def stacked(x: Array) -> Array:
-        """x [B,Hq,M,N] with the heads of each group in one matrix."""
-        return x.reshape(batch, kv_heads, heads // kv_heads * x.shape[2], x.shape[3])
-
-    def grouped_product(a: Array, b: Array) -> Array:
-        return (stacked(a) @ b).reshape(*a.shape[:3], b.shape[3])
-
-    for start in range(0, query_count, BLOCK_QUERIES):
-        queries = slice(start, start + BLOCK_QUERIES)
-        own = range(key_count - query_count, key_count)[queries]
-        keys = slice(max(own[0] - before, 0), min(own[-1] + after + 1, key_count))
-        if keys.start >= keys.stop:
-            continue
-        here, there = np.s_[:, :, queries], np.s_[:, :, keys]
-        scores = grouped_product(q[here], k[there].swapaxes(2, 3)) * scale
-        if mask is not None:
-            term = mask[:, :, queries, keys]
-            scores = np.where(term, scores, -np.inf) if term.dtype == bool else scores + term.astype(q.dtype)
-        ahead = np.arange(keys.start, keys.stop) - np.array(own)[:, None]
-        np.copyto(scores, -np.inf, where=(ahead < -before) | (ahead > after))
-
-        p = _softmax(scores)
-        dp = grouped_product(dout[here], v[there].swapaxes(2, 3))
+    groups = k.shape[1]
+    for here, there, scores in scored_blocks(q, k, scale, window, bias):
+        weights, total, _ = exponentiated(scores)
+        p = weights / np.where(total == 0, 1, total)
+        dp = grouped_product(dout[here], v[there].mT)
         ds = scale * p * (dp - (p * dp).sum(axis=3, keepdims=True))
         dq[here] = grouped_product(ds, k[there])
-        dk[there] += stacked(ds).swapaxes(2, 3) @ stacked(q[here])
-        dv[there] += stacked(p).swapaxes(2, 3) @ stacked(dout[here])
-
-
-def _softmax(scores: Array) -> Array:
-    """A row with no keys gives zeros."""
-    peak = scores.max(axis=3, keepdims=True)
-    weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
-    total = weights.sum(axis=3, keepdims=True)
-    return weights / np.where(total == 0, 1, total)
+        dk[there] += by_group(ds, groups).mT @ by_group(q[here], groups)
+        dv[there] += by_group(p, groups).mT @ by_group(dout[here], groups)

@@ -23,23 +23,28 @@ def causal_conv1d(
     activation: str | None = None,
 ) -> Array:
     """y, before it is rounded. `state` [N,C,W-1] advances in place."""
-    dtype = compute_type(x.dtype)
-    (channels, width), taps = weight.shape, np.asarray(weight.T, dtype)
-    y = np.zeros(x.shape, dtype)
+    y = np.zeros(x.shape, compute_type(x.dtype))
     for tokens, rows in sequences(cu_seqlens):
-        batch, length, _ = x[tokens].shape
-        z = np.zeros((batch, width - 1 + length, channels), dtype)
-        z[:, width - 1 :] = x[tokens]
+        z, sums = inputs_and_sums(x[tokens], weight, bias, None if state is None else state[rows])
         if state is not None:
-            z[:, : width - 1] = state[rows].mT
-            state[rows] = z[:, length:].mT
-        sums = np.zeros((batch, length, channels), dtype)
-        if bias is not None:
-            sums[...] = bias
-        for j, tap in enumerate(taps):
-            sums += tap * z[:, j : j + length]
+            state[rows] = z[:, sums.shape[1] :].mT
         y[tokens] = activate(activation, sums)
     return y
+
+
+def inputs_and_sums(x: Array, weight: Array, bias: Array, past: Array) -> tuple[Array, Array]:
+    """z, and y before its activation, for whole sequences whose state is `past` or else zeros."""
+    dtype, (batch, length, channels), width = compute_type(x.dtype), x.shape, weight.shape[1]
+    z = np.zeros((batch, width - 1 + length, channels), dtype)
+    z[:, width - 1 :] = x
+    if past is not None:
+        z[:, : width - 1] = past.mT
+    sums = np.zeros(x.shape, dtype)
+    if bias is not None:
+        sums[...] = bias
+    for j, tap in enumerate(np.asarray(weight.T, dtype)):
+        sums += tap * z[:, j : j + length]
+    return z, sums
 
 
 def causal_conv1d_planes(

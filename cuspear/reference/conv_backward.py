@@ -4,6 +4,7 @@ import numpy as np
 
 from cuspear.dtypes import F64, Array, compute_type
 from cuspear.reference.activations import derivative
+from cuspear.reference.conv import inputs_and_sums
 from cuspear.reference.sequences import sequences
 
 
@@ -24,17 +25,8 @@ def causal_conv1d_backward(
     dweight, dbias = np.zeros(weight.shape, F64), np.zeros(channels, F64)
     dx, dstate = np.zeros(x.shape, dtype), None if state is None else np.zeros(state.shape, dtype)
     for tokens, rows in sequences(cu_seqlens):
-        batch, length, _ = x[tokens].shape
-        z, dz = np.zeros((2, batch, width - 1 + length, channels), dtype)
-        z[:, width - 1 :] = x[tokens]
-        if state is not None:
-            z[:, : width - 1] = state[rows].mT
-        sums = np.zeros((batch, length, channels), dtype)
-        if bias is not None:
-            sums[...] = bias
-        for j, tap in enumerate(taps):
-            sums += tap * z[:, j : j + length]
-
+        z, sums = inputs_and_sums(x[tokens], weight, bias, None if state is None else state[rows])
+        dz, length = np.zeros_like(z), sums.shape[1]
         ds = np.asarray(dy[tokens], dtype) * derivative(activation, sums)
         for j, tap in enumerate(taps):
             dz[:, j : j + length] += tap * ds

@@ -36,9 +36,8 @@ def grid_attention(
     padded = np.tile(padding, (batch, down * rows, across * columns, 1, 1, 1))
     padded[:, :height, :width] = qkv
 
-    windows = padded.reshape(batch, down, rows, across, columns, 3, heads, dim).transpose(
-        5, 0, 1, 3, 6, 2, 4, 7
-    )
+    windows = padded.reshape(batch, down, rows, across, columns, 3, heads, dim)
+    windows = windows.transpose(5, 0, 1, 3, 6, 2, 4, 7)
     q, k, v = windows.reshape(3, batch * down * across, heads, rows * columns, dim)
     out = sam_attention(q, k, v, rel_pos_h, rel_pos_w, (rows, columns), None, "flash")
     out = out.reshape(batch, down, across, heads, rows, columns, dim).transpose(0, 1, 4, 2, 5, 3, 6)

@@ -21,9 +21,8 @@ def norm_backward(
 ) -> tuple[Array, Array, Array, Array]:
     """(dx + addend, dweight, dbias, dgate), None for inputs not given. `centered` makes it a layer norm."""
     dtype = compute_type(x.dtype)
-    x, dy = (
-        np.asarray(array, dtype, order="C") for array in (x, dy)
-    )  # The order of a sum follows the strides.
+    # The order of a sum follows the strides.
+    x, dy = (np.asarray(array, dtype, order="C") for array in (x, dy))
     if centered:
         x = x - x[..., :1]  # An offset shared by the whole row then costs no precision.
         x = x - _row_mean(x)

@@ -84,9 +84,8 @@ def _per_head(projected: Array, widths: Widths) -> tuple[Array, Array, Array, Ar
 
 
 def _sum_groups(x: Array, widths: Widths) -> Array:
-    return x.reshape(*x.shape[:2], widths.kv_heads, widths.heads // widths.kv_heads, widths.head_dim).sum(
-        axis=3
-    )
+    group = widths.heads // widths.kv_heads
+    return x.reshape(*x.shape[:2], widths.kv_heads, group, widths.head_dim).sum(axis=3)
 
 
 def _merge_heads(x: Array) -> Array:

@@ -7,12 +7,17 @@ from cuspear.dtypes import Array, compute_type
 
 def rope(x: Array, positions: Array, theta: float, direction: int = 1) -> Array:
     """x [B,T,H,D] turned by `positions`, which broadcast to [B,T]. A `direction` of -1 turns back."""
-    dtype, half = compute_type(x.dtype), x.shape[3] // 2
+    half = x.shape[3] // 2
     # In float64: at position 131072 a float32 angle is off by up to 0.008.
     angles = positions[..., None, None] * float(theta) ** (-np.arange(half) / max(half, 1))
-    cos, sin = np.cos(angles).astype(dtype), np.sin(direction * angles).astype(dtype)
-    first, second = np.split(np.asarray(x, dtype), 2, axis=3)
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=3)
+    return turned(np.asarray(x, compute_type(x.dtype)), direction * angles)
+
+
+def turned(x: Array, angles: Array) -> Array:
+    """Columns i and i + D/2 of x [..., D] turned by angles [..., D/2]."""
+    cos, sin = np.cos(angles).astype(x.dtype), np.sin(angles).astype(x.dtype)
+    first, second = np.split(x, 2, axis=-1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
 def rope_from_start(x: Array, cu_seqlens: Array, theta: float) -> Array:

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from cuspear.dtypes import Array, compute_type
-from cuspear.reference.attention import attend
+from cuspear.reference.attention import attend, stored_bias
 from cuspear.reference.norm import layer_norm
 
 POOLINGS: dict[str, Callable[[Array], Array]] = {
@@ -70,9 +70,5 @@ def relative_attention(qkv: Array, table: Array, places: Array, cu_seqlens: Arra
         q, k, v = qkv[start:end].transpose(1, 2, 0, 3)[:, None]
         own = places[start:end].astype(np.int64)
         bias = table.T[None, :, np.clip(own - own[:, None], -reach, reach) + reach]
-        out[start:end] = attend(q, k, v, None, bias=_part_of(bias))[0][0].swapaxes(0, 1)
+        out[start:end] = attend(q, k, v, None, bias=stored_bias(bias))[0][0].swapaxes(0, 1)
     return out
-
-
-def _part_of(bias: Array) -> Callable[[slice, slice], Array]:
-    return lambda queries, keys: bias[:, :, queries, keys]

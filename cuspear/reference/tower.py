@@ -5,6 +5,7 @@ import numpy as np
 from cuspear.dtypes import Array, compute_type
 from cuspear.reference.activations import activate
 from cuspear.reference.norm import rms_norm
+from cuspear.reference.rope import turned
 
 
 def norm_and_turn(
@@ -14,10 +15,8 @@ def norm_and_turn(
     quarter = qkv.shape[3] // 4
     angles = positions[:, :, None] * float(theta) ** (-np.arange(quarter) / quarter)
     angles = angles.reshape(len(positions), 1, 2 * quarter)
-    cos, sin = (wave(angles).astype(compute_type(qkv.dtype)) for wave in (np.cos, np.sin))
     for part, weight in enumerate([q_weight, k_weight]):
-        first, second = np.split(rms_norm(qkv[:, part], weight, eps=eps), 2, axis=2)
-        qkv[:, part] = np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2)
+        qkv[:, part] = turned(rms_norm(qkv[:, part], weight, eps=eps), angles)
 
 
 def limited_swiglu(x: Array, limit: float) -> Array:
