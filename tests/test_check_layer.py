@@ -4,7 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
-from gradient_helpers import put, wide
+from gradient_helpers import draw, put, wide
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, F64
@@ -57,6 +57,35 @@ def test_a_graph_gives_the_bits_of_a_plain_training_step(name):
     x = cs.randn((1, 300, layer.dim), device="cuda", rng=1)
     for replayed, plain in zip(cs.capture(step, x)(x), step(x), strict=True):
         assert np.array_equal(wide(replayed), wide(plain))
+
+
+@pytest.mark.parametrize("name", MIXERS)
+def test_later_tokens_change_no_bit_of_earlier_results(device, name):
+    layer = MIXERS[name](device=device, rng=0)
+    x, other = (draw(1, 64, layer.dim, dtype=BF16, seed=seed) for seed in range(2))
+    other = np.concatenate([x[:, :5], 8 * other[:, 5:]], axis=1)
+    for call in (layer, lambda x: layer(x, state=layer.init_state(1, 64)), lambda x: layer.vjp(x)[0]):
+        first, second = (wide(call(put(values, device, BF16))) for values in (x, other))
+        assert np.array_equal(first[:, :5], second[:, :5])
+
+
+@pytest.mark.parametrize("name", MIXERS)
+@pytest.mark.parametrize("clean", [np.s_[:, :21], np.s_[:, 21:]], ids=["first", "second"])
+def test_nan_does_not_leak_between_packed_sequences(device, name, clean):
+    layer, cu_seqlens = MIXERS[name](device=device, rng=0), [0, 21, 40]
+
+    def results(values):
+        x = put(values, device, BF16)
+        y, pullback = layer.vjp(x, cu_seqlens=cu_seqlens)
+        streamed = layer(x, state=layer.init_state(2, 21), cu_seqlens=cu_seqlens)
+        return np.stack(
+            [wide(z)[clean] for z in (layer(x, cu_seqlens=cu_seqlens), streamed, y, pullback(x)[0])]
+        )
+
+    x = draw(1, 40, layer.dim)
+    poisoned = np.full_like(x, np.nan)
+    poisoned[clean] = x[clean]
+    assert np.array_equal(results(poisoned), results(x))
 
 
 def test_every_layer_has_a_vjp():

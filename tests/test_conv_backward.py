@@ -55,6 +55,11 @@ def test_the_weights_gradient_is_summed_in_float32(device):
     assert dweight.dtype == F32 and wide(dweight).tolist() == [[4093, 4094, 4095, 4096]] * 8
 
 
+def test_the_taps_meet_later_tokens_in_reverse(device):
+    d = one_channel(device, [1, 0, 0, 0, 0], [1, 2, 3, 4], [0, 0, 0, 1, 0])
+    assert (d.x, d.weight) == ([1, 2, 3, 4, 0], [1, 0, 0, 0])
+
+
 def test_empty_sequences_pass_their_gradient_through(device):
     states = {"state": [[9], [8], [7], [6]], "dfinal": [[10], [20], [30], [40]]}
     d = one_channel(device, [1, 2, 5], [1, 1], [1, 1, 1], cu_seqlens=[0, 0, 2, 2, 3], **states)

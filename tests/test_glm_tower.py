@@ -64,9 +64,12 @@ def test_patches_go_by_cells():
 def test_images_in_one_call_do_not_mix(device, grids):
     tower, io = golden(device)
     first, second = io["pixel_values"][:8], io["pixel_values"][8 : 8 + np.prod(grids[1])]
-    together = cs.asnumpy(tower(np.concatenate([first * np.nan, second]), grids))
-    assert np.isnan(together[:2]).all()
-    assert error(tower(second, grids[1:]), together[2:]) <= TOLERANCES[cs.float16]
+    for clean, (patches, tokens) in enumerate([(first, np.s_[:2]), (second, np.s_[2:])]):
+        images = [first * np.nan, second * np.nan]
+        images[clean] = patches
+        together = cs.asnumpy(tower(np.concatenate(images), grids))
+        assert np.isfinite(together).sum() == together[tokens].size == len(patches) // 4 * tower.out_dim
+        assert error(tower(patches, grids[clean]), together[tokens]) <= TOLERANCES[cs.float16]
 
 
 def test_a_forward_replays_in_a_graph(device):

@@ -54,6 +54,16 @@ def test_large_values_a_large_offset_and_zeros(device, vjp, dtype, values):
     assert_near(vjp(put(x, device))[1](put(dy, device)).x, vjp(wide(x))[1](dy).x, ROUNDED_ONCE[dtype])
 
 
+@pytest.mark.parametrize("vjp", VJPS)
+@pytest.mark.parametrize("shape", [(0, 8), (2, 0, 8), (3, 0)], ids=str)
+def test_empty_arrays(device, vjp, shape):
+    x, weight = cs.zeros(shape, device=device), cs.randn(shape[-1], device=device, rng=0)
+    y, pullback = vjp(x, weight)
+    dx, dweight, _ = pullback(y)
+    assert y.shape == dx.shape == shape
+    assert wide(dweight).tolist() == [0] * shape[-1]
+
+
 @pytest.mark.parametrize("rows", [0, 40001])
 def test_sums_over_any_number_of_rows_are_float32(device, rows):
     x, ones = put(np.tile([-1, 1], (rows, 32)), device, BF16), put(np.ones(64), device, BF16)
@@ -64,11 +74,17 @@ def test_sums_over_any_number_of_rows_are_float32(device, rows):
 
 
 @pytest.mark.parametrize("vjp", VJPS)
-def test_a_row_has_the_same_bits_in_any_batch_and_beside_nan(device, vjp):
-    x, dy = draw(64, 64, dtype=BF16), draw(64, 64, dtype=BF16, seed=1)
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize(("rows", "dim"), [(64, 64), (64, 768), (1100, 4096), (64, 20008)])
+def test_a_row_has_the_same_bits_in_any_batch_and_beside_nan(device, vjp, dtype, rows, dim):
+    x, dy = (draw(rows, dim, dtype=dtype, seed=seed) for seed in range(2))
     x[4] = np.nan
-    among, alone = (vjp(put(x[rows], device))[1](put(dy[rows], device)).x for rows in (np.s_[:], np.s_[5]))
-    assert np.array_equal(wide(among)[5], wide(alone))
+
+    def results(part):
+        y, pullback = vjp(put(x[part], device))
+        return np.stack([wide(y), wide(pullback(put(dy[part], device)).x)])
+
+    assert np.array_equal(results(np.s_[:])[:, 5], results(np.s_[5]))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)

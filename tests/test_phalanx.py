@@ -179,26 +179,6 @@ def test_packed_sequences_match_separate_calls(device):
     assert_same(state.position, expected_state.position)
 
 
-@pytest.mark.parametrize("clean", [np.s_[:, :20], np.s_[:, 20:]], ids=["first", "second"])
-def test_nan_does_not_leak_between_packed_sequences(device, clean):
-    layer, x = make_layer(device), normal((1, 41, 64))
-    poisoned = np.full_like(x, np.nan)
-    poisoned[clean] = x[clean]
-
-    def results(values):
-        y, pullback = layer.vjp(put(device, values), cu_seqlens=[0, 20, 41])
-        return np.stack([fetch(y)[clean], fetch(pullback(put(device, values))[0])[clean]])
-
-    assert_same(results(poisoned), results(x))
-
-
-def test_later_tokens_change_no_bit_of_earlier_results(device):
-    layer, x = make_layer(device), normal((1, 64, 64))
-    before = fetch(layer(put(device, x)))
-    x[:, 5:] = normal((1, 59, 64), seed=2)
-    assert_same(fetch(layer(put(device, x)))[:, :5], before[:, :5])
-
-
 def test_equal_inputs_give_equal_bits(device):
     layer, x = make_layer(device, kv_heads=2), normal((3, 70, 64), device)
 
