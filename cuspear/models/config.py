@@ -1,5 +1,6 @@
 """Reading a checkpoint's settings, with errors that name the key."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,13 +47,16 @@ class Config:
             raise ValueError(f"{self.where}{key} must be a positive number, got {value!r}")
         return checks.scalar(self.where + key, value)
 
-    def per_channel(self, key: str, default: Sequence[float]) -> tuple[float, ...]:
-        """A number for each of red, green and blue, or one for all."""
+    def per_channel(
+        self, key: str, default: Sequence[float], *, above: float = -math.inf
+    ) -> tuple[float, ...]:
+        """A finite number for each of red, green and blue, or one for all."""
         values = self.get(key, default)
         if not isinstance(values, list | tuple):
             values = [values] * 3
-        if len(values) != 3 or not all(isinstance(value, int | float) for value in values):
-            raise ValueError(f"{self.where}{key} must be a number or three, got {self.get(key)!r}")
+        if len(values) != 3 or not all(type(x) in (int, float) and above < x < math.inf for x in values):
+            limit = f" above {above}" if math.isfinite(above) else ""
+            raise ValueError(f"{self.where}{key} must be a number{limit} or three, got {self.get(key)!r}")
         return tuple(values)
 
     def choice(self, key: str, *supported: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from cuspear.dtypes import Array
 from cuspear.models.config import Config
 from cuspear.models.extras import library
-from cuspear.models.images import Image, normalized, resized
+from cuspear.models.images import Image, normalized, resized, statistics
 from cuspear.runtime.plan import round_up
 
 MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -35,7 +35,7 @@ class Patching:
     def of(cls, settings: Config, side: int, frames: int, merge: int, *, pads: bool) -> "Patching":
         """From preprocessor_config.json, which must agree with the model's sizes."""
         fixed = {"patch_size": side, "temporal_patch_size": frames, "merge_size": merge, "resample": 3}
-        fixed |= {"patch_expand_factor": 1, "do_resize": True, "do_rescale": True, "do_normalize": True}
+        fixed |= {"patch_expand_factor": 1, "do_resize": True}
         for key, value in fixed.items():
             settings.choice(key, value)
         if pads:
@@ -45,8 +45,7 @@ class Patching:
         else:
             size = settings.section("size")
             least, most = size.count("shortest_edge", 12544), size.count("longest_edge", 9633792)
-        statistics = settings.per_channel("image_mean", MEAN), settings.per_channel("image_std", STD)
-        return cls(side, frames, merge, least, most, pads, *statistics)
+        return cls(side, frames, merge, least, most, pads, *statistics(settings, MEAN, STD))
 
     @property
     def cell(self) -> int:

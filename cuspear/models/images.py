@@ -1,5 +1,6 @@
 """Images as people have them, brought to 8-bit RGB. Pillow decodes and resizes."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
@@ -8,6 +9,7 @@ import numpy as np
 
 from cuspear.arrays import asnumpy
 from cuspear.dtypes import Array
+from cuspear.models.config import Config
 from cuspear.models.extras import library
 from cuspear.runtime import memory
 
@@ -59,6 +61,17 @@ def normalized(image: Image, mean: Sequence[float], std: Sequence[float]) -> Arr
     planes -= 255 * np.array(mean, np.float32)[:, None, None]
     planes /= 255 * np.array(std, np.float32)[:, None, None]
     return planes
+
+
+def statistics(
+    settings: Config, mean: Sequence[float], std: Sequence[float]
+) -> tuple[Sequence[float], Sequence[float]]:
+    """What `normalized` takes: a preprocessor's own mean and deviation, or else these."""
+    for key in ("do_normalize", "do_rescale"):
+        settings.choice(key, True)
+    if not math.isclose(factor := settings.number("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-3):
+        raise ValueError(f"{settings.where}rescale_factor = {factor} is not supported; it must be 1 / 255")
+    return settings.per_channel("image_mean", mean), settings.per_channel("image_std", std, above=0)
 
 
 def _decoded(path: str | os.PathLike[str]) -> Image:

@@ -10,7 +10,7 @@ from cuspear.arrays import Seed
 from cuspear.dtypes import BF16, F32, Array
 from cuspear.models.config import Config
 from cuspear.models.convolution import Convolution, PatchEmbedding
-from cuspear.models.images import ImageLike, load_images, normalized, resized
+from cuspear.models.images import ImageLike, load_images, normalized, resized, statistics
 from cuspear.models.model import Model
 from cuspear.models.parts import check_heads
 from cuspear.nn.layer import Layer
@@ -201,10 +201,7 @@ class SamEncoder(Model):
 
     @cached_property
     def _statistics(self) -> tuple[Sequence[float], Sequence[float]]:
-        settings = self._settings("preprocessor_config.json")
-        for key in ("do_normalize", "do_rescale"):
-            settings.choice(key, True)
-        return settings.per_channel("image_mean", MEAN), settings.per_channel("image_std", STD)
+        return statistics(self._settings("preprocessor_config.json"), MEAN, STD)
 
     @classmethod
     def _arguments(cls, config: Config) -> dict[str, Any]:
