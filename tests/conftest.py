@@ -1,12 +1,14 @@
-"""What all tests share: the `cuda` marker, the `device` fixture, Hypothesis settings and a private cache."""
+"""What all tests share: the `cuda` marker, fixtures for devices, Hypothesis settings and a private cache."""
 
 import os
 import tempfile
 
 import pytest
+from gemm_helpers import place  # noqa: F401
 from hypothesis import HealthCheck, settings
 
-from cuspear.runtime.libraries import gpu_problem
+import cuspear as cs
+from cuspear.runtime import libraries
 
 # Every run draws the same examples. There is no deadline, since an example may have to compile a kernel.
 settings.register_profile(
@@ -30,7 +32,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     needing_gpu = [item for item in items if item.get_closest_marker("cuda")]
-    if needing_gpu and (problem := gpu_problem()):
+    if needing_gpu and (problem := libraries.gpu_problem()):
         for item in needing_gpu:
             item.add_marker(pytest.mark.skip(reason=problem))
 
@@ -39,3 +41,12 @@ def pytest_collection_modifyitems(items):
 def device(request):
     """Runs a test once on the references and once on the kernels."""
     return request.param
+
+
+@pytest.fixture
+def large_gpu():
+    """For arrays of over 2^31 elements. Their memory goes back to the driver afterwards."""
+    if cs.device_info().memory_bytes < 20 * 2**30:
+        pytest.skip("needs 20 GiB of GPU memory")
+    yield
+    libraries.cupy().get_default_memory_pool().free_all_blocks()

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from swr_helpers import assert_same, fetch, put
+from array_helpers import assert_same, fetch, put
 
 import cuspear as cs
 from cuspear.arrays import DRAW_CHUNK

@@ -2,7 +2,6 @@
 
 import itertools
 
-import gemm_helpers
 import numpy as np
 import pytest
 from attention_helpers import assert_near, formula, rotated
@@ -16,7 +15,6 @@ from cuspear.runtime.guards import GuardedMemory
 from cuspear.runtime.target import Target
 from cuspear.testing.case import ROUNDED_ONCE
 
-place = gemm_helpers.place
 WIDTH, HEADS, KV_HEADS, HEAD_DIM = 96, 4, 2, 64
 # A window, and the max_length of the state.
 CACHES = {"full": (None, 150), "windowed": (9, 150), "ring": (9, None), "ring of one": (1, None)}

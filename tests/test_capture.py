@@ -4,17 +4,8 @@ import gc
 
 import numpy as np
 import pytest
-from swr_helpers import (
-    assert_close,
-    assert_same,
-    assert_same_state,
-    assert_tokens,
-    fetch,
-    gates,
-    overwrite,
-    put,
-    tokens,
-)
+from array_helpers import assert_close, assert_same, assert_same_state, fetch, overwrite, put
+from swr_helpers import assert_tokens, gates, tokens
 
 import cuspear as cs
 from cuspear.dtypes import F16, F32, I32

@@ -4,7 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
-from gradient_helpers import draw, put, wide
+from array_helpers import draw, fetch, put
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, F64
@@ -42,7 +42,7 @@ def test_no_tokens_give_gradients_of_zero(device, name, shape):
     x = cs.zeros((*shape, layer.dim), device=device)
     dx, grads = layer.vjp(x)[1](x)
     assert dx.shape == x.shape and grads.keys() == layer.state_dict().keys()
-    assert not any(wide(gradient).any() for gradient in grads.values())
+    assert not any(fetch(gradient).any() for gradient in grads.values())
 
 
 @pytest.mark.cuda
@@ -56,7 +56,7 @@ def test_a_graph_gives_the_bits_of_a_plain_training_step(name):
 
     x = cs.randn((1, 300, layer.dim), device="cuda", rng=1)
     for replayed, plain in zip(cs.capture(step, x)(x), step(x), strict=True):
-        assert np.array_equal(wide(replayed), wide(plain))
+        assert np.array_equal(fetch(replayed), fetch(plain))
 
 
 @pytest.mark.parametrize("name", MIXERS)
@@ -65,7 +65,7 @@ def test_later_tokens_change_no_bit_of_earlier_results(device, name):
     x, other = (draw(1, 64, layer.dim, dtype=BF16, seed=seed) for seed in range(2))
     other = np.concatenate([x[:, :5], 8 * other[:, 5:]], axis=1)
     for call in (layer, lambda x: layer(x, state=layer.init_state(1, 64)), lambda x: layer.vjp(x)[0]):
-        first, second = (wide(call(put(values, device, BF16))) for values in (x, other))
+        first, second = (fetch(call(put(device, values, BF16))) for values in (x, other))
         assert np.array_equal(first[:, :5], second[:, :5])
 
 
@@ -75,11 +75,11 @@ def test_nan_does_not_leak_between_packed_sequences(device, name, clean):
     layer, cu_seqlens = MIXERS[name](device=device, rng=0), [0, 21, 40]
 
     def results(values):
-        x = put(values, device, BF16)
+        x = put(device, values, BF16)
         y, pullback = layer.vjp(x, cu_seqlens=cu_seqlens)
         streamed = layer(x, state=layer.init_state(2, 21), cu_seqlens=cu_seqlens)
         return np.stack(
-            [wide(z)[clean] for z in (layer(x, cu_seqlens=cu_seqlens), streamed, y, pullback(x)[0])]
+            [fetch(z)[clean] for z in (layer(x, cu_seqlens=cu_seqlens), streamed, y, pullback(x)[0])]
         )
 
     x = draw(1, 40, layer.dim)
@@ -174,7 +174,7 @@ def test_a_planted_fault_is_named(fault, message):
 
 def test_bad_arguments_are_refused_by_name():
     with pytest.raises(TypeError, match=r"^check_layer: layer must be a cs.nn.Layer"):
-        cs.testing.check_layer(put([1.0], "cpu"))
+        cs.testing.check_layer(put("cpu", [1.0]))
     with pytest.raises(
         TypeError, match=r"^check_layer: dim, which defaults to layer.dim, must be an integer"
     ):

@@ -4,18 +4,17 @@ import json
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import huggingface_hub
 import numpy as np
 import pytest
+from array_helpers import DATA
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 import cuspear as cs
-from cuspear.models import DeepEncoder, LanguageModel, SamEncoder
+from cuspear.models import DeepEncoder, GlmVisionTower, LanguageModel, SamEncoder
 from cuspear.nn import parameters
 
-DATA = Path(__file__).parent / "data"
 QKV = "vision_encoder.layers.1.attn.qkv.weight"
 INDEX = "model.safetensors.index.json"
 
@@ -173,6 +172,25 @@ def test_the_preprocessor_file_is_read_only_when_it_is_needed(folder):
         model.preprocess(np.ones((8, 8)))
     path.write_text(json.dumps({"image_mean": [0, 0.5, 1], "image_std": 0.25}))
     np.testing.assert_allclose(model.preprocess(np.ones((8, 8)))[0, :, 0, 0], [4, 2, 0])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"image_std": [1, 0, 1]},
+        {"image_mean": np.nan},
+        {"image_mean": True},
+        {"rescale_factor": 1},
+        {"do_rescale": False},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("model", "name"), [(SamEncoder, "sam"), (GlmVisionTower, "glm_vision")])
+def test_preprocessor_settings_that_would_give_wrong_pixels_are_named(tmp_path, model, name, settings):
+    folder = shutil.copytree(DATA / name, tmp_path / name)
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match=f"preprocessor_config.json: {next(iter(settings))}"):
+        model.from_pretrained(folder, device="cpu").preprocess(np.ones((8, 8)))
 
 
 def test_loading_draws_nothing_and_later_layers_are_random_again():

@@ -5,18 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from array_helpers import Guarded, assert_close, assert_same, fetch, overwrite, put, strided
 from hypothesis import given, settings, strategies as st
 from kda_helpers import NAN, in_chunks, offsets, random
-from swr_helpers import (
-    Guarded,
-    assert_close,
-    assert_same,
-    fetch,
-    large_gpu,  # noqa: F401
-    overwrite,
-    put,
-    strided,
-)
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64, I32

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from array_helpers import assert_close, assert_differentiates, draw, fetch, put
 from gemm_helpers import LAYOUTS, Place
-from gradient_helpers import assert_differentiates, assert_near, draw, put, wide
 from hypothesis import given, settings, strategies as st
 
 import cuspear as cs
@@ -15,10 +15,10 @@ NAN = np.nan
 
 def one_channel(device, x, taps, dy, *, dfinal=None, state=None, **options):
     """The gradients as flat lists, from a value for each token and a row of taps for each state."""
-    x, dy = (put(np.reshape(values, (1, -1, 1)), device, F32) for values in (x, dy))
-    state, dfinal = (rows and put(np.array(rows)[:, None], device, F32) for rows in (state, dfinal))
-    d = cs.causal_conv1d_vjp(x, put([taps], device, F32), state=state, **options)[1](dy, dfinal)
-    return d._make(None if array is None else wide(array).ravel().tolist() for array in d)
+    x, dy = (put(device, np.reshape(values, (1, -1, 1)), F32) for values in (x, dy))
+    state, dfinal = (rows and put(device, np.array(rows)[:, None], F32) for rows in (state, dfinal))
+    d = cs.causal_conv1d_vjp(x, put(device, [taps], F32), state=state, **options)[1](dy, dfinal)
+    return d._make(None if array is None else fetch(array).ravel().tolist() for array in d)
 
 
 @pytest.mark.parametrize("width", [1, 4])
@@ -50,9 +50,9 @@ def test_silu_does_not_overflow(device):
 
 
 def test_the_weights_gradient_is_summed_in_float32(device):
-    x = put(np.ones((1, 4096, 8)), device, BF16)
-    dweight = cs.causal_conv1d_vjp(x, put(np.ones((8, 4)), device, F32))[1](x).weight
-    assert dweight.dtype == F32 and wide(dweight).tolist() == [[4093, 4094, 4095, 4096]] * 8
+    x = put(device, np.ones((1, 4096, 8)), BF16)
+    dweight = cs.causal_conv1d_vjp(x, put(device, np.ones((8, 4)), F32))[1](x).weight
+    assert dweight.dtype == F32 and fetch(dweight).tolist() == [[4093, 4094, 4095, 4096]] * 8
 
 
 def test_the_taps_meet_later_tokens_in_reverse(device):
@@ -84,9 +84,9 @@ def test_nothing_leaks_across_documents(device, clean):
 def test_malformed_offsets_on_the_gpu_stay_in_bounds(offsets):
     buffer = np.full((1, 600, 8), NAN)
     buffer[:, 200:400] = 1
-    x = put(buffer, "cuda", BF16)[:, 200:400]
-    pullback = cs.causal_conv1d_vjp(x, put(np.ones((8, 4)), "cuda", F32), cu_seqlens=put(offsets, "cuda"))[1]
-    assert np.isfinite(wide(pullback(x).weight)).all()
+    x = put("cuda", buffer, BF16)[:, 200:400]
+    pullback = cs.causal_conv1d_vjp(x, put("cuda", np.ones((8, 4)), F32), cu_seqlens=put("cuda", offsets))[1]
+    assert np.isfinite(fetch(pullback(x).weight)).all()
 
 
 @settings(max_examples=20)
@@ -101,11 +101,11 @@ def test_any_length_follows_float64_and_has_the_bits_of_any_batch(device, batch,
     def gradients(place, rows):
         return cs.causal_conv1d_vjp(place(x[rows]), place(weight), activation="silu")[1](place(dy[rows]))
 
-    got, wanted = gradients(lambda a: put(a, device), np.s_[:]), gradients(wide, np.s_[:])
-    assert_near(got.x, wanted.x, ROUNDED_ONCE[BF16])
-    assert_near(got.weight, wanted.weight, ROUNDED_ONCE[F32])
+    got, wanted = gradients(lambda a: put(device, a), np.s_[:]), gradients(fetch, np.s_[:])
+    assert_close(got.x, wanted.x, ROUNDED_ONCE[BF16])
+    assert_close(got.weight, wanted.weight, ROUNDED_ONCE[F32])
     rows = slice(data.draw(st.integers(0, batch)), None)
-    assert np.array_equal(wide(gradients(lambda a: put(a, device), rows).x), wide(got.x)[rows])
+    assert np.array_equal(fetch(gradients(lambda a: put(device, a), rows).x), fetch(got.x)[rows])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
@@ -117,18 +117,18 @@ def test_any_view_is_read(device, layout):
     x, weight, dy = (place.view(array, layout) for array in arrays)
     got, wanted = (
         cs.causal_conv1d_vjp(x, weight)[1](dy),
-        cs.causal_conv1d_vjp(*map(wide, arrays[:2]))[1](arrays[2]),
+        cs.causal_conv1d_vjp(*map(fetch, arrays[:2]))[1](arrays[2]),
     )
-    assert_near(got.x, wanted.x, ROUNDED_ONCE[BF16])
-    assert_near(got.weight, wanted.weight, ROUNDED_ONCE[F32])
+    assert_close(got.x, wanted.x, ROUNDED_ONCE[BF16])
+    assert_close(got.weight, wanted.weight, ROUNDED_ONCE[F32])
 
 
 @pytest.mark.cuda
 def test_offsets_past_two_billion_elements():
     x = cs.zeros((1, 524289, 4096), dtype=F16, device="cuda")
     x[0, -1] = 1
-    d = cs.causal_conv1d_vjp(x, put(np.ones((4096, 2)), "cuda", F32))[1](x)
-    assert (wide(d.x[0, -3:]).T == [0, 1, 1]).all() and (wide(d.weight) == [0, 1]).all()
+    d = cs.causal_conv1d_vjp(x, put("cuda", np.ones((4096, 2)), F32))[1](x)
+    assert (fetch(d.x[0, -3:]).T == [0, 1, 1]).all() and (fetch(d.weight) == [0, 1]).all()
 
 
 def test_bad_arguments_are_refused_by_name():

@@ -4,13 +4,13 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from array_helpers import DATA, assert_close, assert_same, assert_same_state, fetch, put
 from kda_helpers import (
     assert_rms_close,
     in_chunks,
     kda_device,  # noqa: F401
     random,
 )
-from swr_helpers import DATA, assert_close, assert_same, assert_same_state, fetch, put
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, F64
@@ -52,6 +52,18 @@ def test_goldens_in_one_call_and_in_chunks_and_steps(device, model, dtype):
     assert_close(in_chunks(lambda part: layer(x[:, part], state=pieces), edges), expected, TOLERANCES[dtype])
     for got, wanted in zip(pieces.arrays(), whole.arrays(), strict=True):
         assert_rms_close(got, wanted)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(F32, 1e-5), (BF16, 0.02)], ids=str)
+@pytest.mark.parametrize("model", PREFIXES)
+def test_golden_gradients(device, model, dtype, tolerance):
+    layer, x, expected = golden(model, device, dtype)
+    wanted = cs.load(DATA / "kda_gradients.safetensors")
+    y, pullback = layer.vjp(x)
+    dx, grads = pullback(put(device, wanted[f"{model}.dout"]))
+    assert_close(y, expected, tolerance)
+    for name, gradient in {"dx": dx, "dA_log": grads["A_log"], "ddt_bias": grads["dt_bias"]}.items():
+        assert_close(gradient, wanted[f"{model}.{name}"], tolerance)
 
 
 @pytest.mark.parametrize("model", ["glm5", "qwen"])

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from array_helpers import assert_close, assert_differentiates, draw, fetch, put
 from gemm_helpers import LAYOUTS, Place
-from gradient_helpers import assert_differentiates, assert_near, draw, put, wide
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, F64
@@ -11,7 +11,7 @@ from cuspear.dtypes import BF16, F32, F64
 
 def scattered(dy, ids, count):
     dweight = np.zeros((count, dy.shape[-1]))
-    np.add.at(dweight, ids, wide(dy))
+    np.add.at(dweight, ids, fetch(dy))
     return dweight
 
 
@@ -32,15 +32,18 @@ def test_any_number_of_tokens(device, shape):
     ids = np.asarray(np.random.default_rng(0).zipf(1.3, shape) % 700)  # A few ids are most of the tokens.
     dy, addend = draw(*shape, 8, dtype=BF16), draw(700, 8, dtype=F32)
     y, pullback = layer.vjp(ids)
-    assert np.array_equal(wide(y), wide(layer.weight)[ids])
-    dweight = pullback(put(dy, device), addend=put(addend, device))[1]["weight"]
+    assert np.array_equal(fetch(y), fetch(layer.weight)[ids])
+    dweight = pullback(put(device, dy), addend=put(device, addend))[1]["weight"]
     assert dweight.dtype == F32
-    assert_near(dweight, scattered(dy, ids, 700) + addend, 1e-6)
+    assert_close(dweight, scattered(dy, ids, 700) + addend, 1e-6)
 
 
 def test_a_frequent_id_is_summed_in_float32(device):
     pullback = cs.nn.Embedding(2, 8, device=device).vjp([1] * 4097)[1]
-    assert wide(pullback(put(np.ones((4097, 8)), device, F32))[1]["weight"]).tolist() == [[0] * 8, [4097] * 8]
+    assert fetch(pullback(put(device, np.ones((4097, 8)), F32))[1]["weight"]).tolist() == [
+        [0] * 8,
+        [4097] * 8,
+    ]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
@@ -48,15 +51,15 @@ def test_any_view_is_read(device, layout):
     layer, place = cs.nn.Embedding(4, 8, device=device, rng=0), Place(device)
     ids, dy = np.arange(6, dtype=np.int32).reshape(2, 3) % 4, draw(2, 3, 8, dtype=BF16)
     y, pullback = layer.vjp(place.view(ids, layout))
-    assert np.array_equal(wide(y), wide(layer.weight)[ids])
-    assert_near(pullback(place.view(dy, layout))[1]["weight"], scattered(dy, ids, 4), 1e-6)
+    assert np.array_equal(fetch(y), fetch(layer.weight)[ids])
+    assert_close(pullback(place.view(dy, layout))[1]["weight"], scattered(dy, ids, 4), 1e-6)
 
 
 @pytest.mark.cuda
 def test_an_id_on_the_gpu_that_names_no_row_gives_nan_and_no_gradient():
-    y, pullback = cs.nn.Embedding(4, 8, device="cuda").vjp(put([2, -1, 4, 2**32 + 1], "cuda"))
-    assert np.isnan(wide(y)).all(axis=1).tolist() == [False, True, True, True]
-    assert wide(pullback(put(np.ones((4, 8)), "cuda", BF16))[1]["weight"])[:, 0].tolist() == [0, 0, 1, 0]
+    y, pullback = cs.nn.Embedding(4, 8, device="cuda").vjp(put("cuda", [2, -1, 4, 2**32 + 1]))
+    assert np.isnan(fetch(y)).all(axis=1).tolist() == [False, True, True, True]
+    assert fetch(pullback(put("cuda", np.ones((4, 8)), BF16))[1]["weight"])[:, 0].tolist() == [0, 0, 1, 0]
 
 
 @pytest.mark.parametrize(

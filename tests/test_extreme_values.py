@@ -1,11 +1,10 @@
 """Values that overflow, underflow or cancel, in the kernels that an op's own small example does not reach."""
 
-import gemm_helpers
 import numpy as np
 import pytest
+from array_helpers import overwrite
 from attention_helpers import along_first, assert_tokens, filled
 from gemm_helpers import assert_close, assert_exact, fetch, normal
-from swr_helpers import overwrite
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64, I8, I32
@@ -14,7 +13,6 @@ from cuspear.ops.norm import layer_norm_gelu
 from cuspear.ops.tower import limited_swiglu
 from cuspear.testing.families.delta_layers import TOLERANCES
 
-place = gemm_helpers.place
 both_precisions = pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 delta_layers = pytest.mark.parametrize("make", [cs.nn.KDA, cs.nn.GatedDeltaNet])
 

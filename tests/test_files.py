@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from swr_helpers import assert_same, put
+from array_helpers import assert_same, put
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, I32

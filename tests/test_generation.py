@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from array_helpers import assert_close
 from language_helpers import HYBRID, VOCAB, Smoother, batch, small_model
 
 import cuspear as cs
@@ -20,11 +21,6 @@ def make(layers, device):
     """The model, and how far its logits may be off, over the largest. The GPU's fast kernels are 16-bit."""
     dtype, tolerance = (np.float32, 1e-4) if device == "cpu" else (cs.bfloat16, 0.04)
     return small_model(layers, device=device, dtype=dtype), tolerance
-
-
-def assert_close(got, want, tolerance):
-    got, want = cs.asnumpy(got), cs.asnumpy(want)
-    np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max(), equal_nan=False)
 
 
 def assert_greedy(model, prompt, new, tolerance):

@@ -5,25 +5,20 @@ import shutil
 
 import numpy as np
 import pytest
+from array_helpers import DATA, relative_error
 from PIL import Image
-from toolchain import ROOT
 
 import cuspear as cs
 from cuspear.models import GlmVisionTower
 from cuspear.models.glm_patches import MEAN, STD, Patching, patch_positions
 
-GOLDEN, GLM5 = ROOT / "tests/data/glm_vision", ROOT / "tests/data/glm5_vision"
+GOLDEN, GLM5 = DATA / "glm_vision", DATA / "glm5_vision"
 # 1.5 times transformers' own error on the golden; in float32, the usual limit for a single op.
 TOLERANCES = {cs.float32: 1e-5, cs.float16: 1.5 * 1.4e-3, cs.bfloat16: 1.5 * 1.3e-2}
 PLACES = [
     pytest.param("cpu", "portable", id="cpu"),
     *(pytest.param("cuda", name, marks=pytest.mark.cuda, id=name) for name in ("hopper", "portable")),
 ]
-
-
-def error(got, want):
-    assert got.shape == want.shape
-    return np.abs(cs.asnumpy(got, dtype=np.float32) - want).max() / np.abs(want).max()
 
 
 def golden(device="cpu", dtype=cs.float16, folder=GOLDEN):
@@ -46,13 +41,13 @@ def test_the_golden(device, backend, dtype):
     with cs.backend(backend):
         out = tower(io["pixel_values"], io["grid_thw"])
     assert out.dtype == dtype
-    assert error(out, io["out"]) <= TOLERANCES[dtype]
+    assert relative_error(out, io["out"]) <= TOLERANCES[dtype]
 
 
 def test_glm5_clamps_and_frames_attend_alone(device):
     tower, io = golden(device, cs.float32, GLM5)
-    assert error(tower(io["pixel_values"], io["grid_thw"]), io["out"]) <= 1e-5
-    assert error(tower(io["pixel_values"][:48], [2, 4, 6]), io["out"][:12]) <= 1e-5
+    assert relative_error(tower(io["pixel_values"], io["grid_thw"]), io["out"]) <= 1e-5
+    assert relative_error(tower(io["pixel_values"][:48], [2, 4, 6]), io["out"][:12]) <= 1e-5
 
 
 def test_patches_go_by_cells():
@@ -69,7 +64,7 @@ def test_images_in_one_call_do_not_mix(device, grids):
         images[clean] = patches
         together = cs.asnumpy(tower(np.concatenate(images), grids))
         assert np.isfinite(together).sum() == together[tokens].size == len(patches) // 4 * tower.out_dim
-        assert error(tower(patches, grids[clean]), together[tokens]) <= TOLERANCES[cs.float16]
+        assert relative_error(tower(patches, grids[clean]), together[tokens]) <= TOLERANCES[cs.float16]
 
 
 def test_a_forward_replays_in_a_graph(device):
@@ -84,7 +79,7 @@ def test_a_forward_replays_in_a_graph(device):
 def test_a_grid_on_the_device_is_read_but_not_in_a_graph():
     tower, io = golden("cuda")
     pixels, grid = (cs.asarray(io[name], device="cuda") for name in ("pixel_values", "grid_thw"))
-    assert error(tower(pixels, grid), io["out"]) <= TOLERANCES[cs.float16]
+    assert relative_error(tower(pixels, grid), io["out"]) <= TOLERANCES[cs.float16]
     with pytest.raises(ValueError, match="grid_thw must stay on the host in a graph"):
         cs.capture(tower, pixels, grid)
 
@@ -94,7 +89,7 @@ def test_the_weights_keep_their_published_shapes_through_a_conversion(device):
     stored = cs.load(GOLDEN / "model.safetensors")
     for name, view in tower.to(device, cs.float32).state_dict().items():
         assert np.array_equal(cs.asnumpy(view), cs.asnumpy(stored[f"model.visual.{name}"]))
-    assert error(tower(io["pixel_values"], io["grid_thw"]), io["out"]) <= 1e-5
+    assert relative_error(tower(io["pixel_values"], io["grid_thw"]), io["out"]) <= 1e-5
 
 
 @pytest.mark.parametrize(
@@ -183,4 +178,6 @@ def test_embed_gives_each_image_its_own_tokens(device):
     images = [np.random.default_rng(0).random(shape) for shape in [(84, 112, 3), (140, 56)]]
     tokens = tower.embed(images)
     assert [(x.shape, x.dtype) for x in tokens] == [((12, 64), cs.float32), ((10, 64), cs.float32)]
-    assert error(tower(*tower.preprocess(images[1])), cs.asnumpy(tokens[1])) <= TOLERANCES[cs.float16]
+    assert (
+        relative_error(tower(*tower.preprocess(images[1])), cs.asnumpy(tokens[1])) <= TOLERANCES[cs.float16]
+    )

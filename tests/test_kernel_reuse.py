@@ -1,6 +1,5 @@
 """A kernel is shared by all the calls that it can serve, and by no others."""
 
-import gemm_helpers
 import numpy as np
 import pytest
 from attention_helpers import assert_tokens, filled
@@ -11,7 +10,6 @@ from cuspear.dtypes import BF16, F16, F32
 from cuspear.ops.dispatch import dry_run
 from cuspear.runtime.target import HOPPER, PORTABLE, Target
 
-place = gemm_helpers.place
 MIXERS = {
     "Phalanx": lambda: cs.nn.Phalanx(128, device="cpu"),
     "Attention": lambda: cs.nn.Attention(128, 2, device="cpu"),

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from array_helpers import fetch
 from language_helpers import DIM, HYBRID, VOCAB, Smoother, batch, small_model, snapshot, train
 
 import cuspear as cs
@@ -13,10 +14,6 @@ EVERY_KIND = [*HYBRID, (Smoother, {"width": 3})]
 EDGES = [0, 5, 5, 6, 24]
 PARTS = [np.s_[:, start:end] for start, end in pairwise(EDGES) if start < end]
 BF16_TOLERANCE = 0.05  # The RMS error over the RMS value, after the roundings of five layers.
-
-
-def wide(array):
-    return cs.asnumpy(array, dtype=np.float64)
 
 
 def exact_twin(model, layers, **options):
@@ -82,27 +79,27 @@ def test_bfloat16_gradients_agree_with_float64_and_repeat(device, cu_seqlens):
     assert float(loss) == pytest.approx(exact_loss, rel=2e-3)
     for name, grad in grads.items():
         assert grad.dtype == np.float32
-        assert np.array_equal(wide(grad), wide(again[name])), name
+        assert np.array_equal(fetch(grad), fetch(again[name])), name
         if grad.size > 1:  # A single sum can cancel to nearly nothing.
-            assert rms_error(wide(grad), exact[name]) < 2 * BF16_TOLERANCE, name
+            assert rms_error(fetch(grad), exact[name]) < 2 * BF16_TOLERANCE, name
 
 
 def test_streaming_and_last_only_give_the_logits_of_one_call(device):
     model, (ids, _) = small_model(EVERY_KIND, device=device), batch()
     exact, state = exact_twin(model, EVERY_KIND)(ids), model.init_state(2, 24)
-    streamed = np.hstack([wide(model(ids[part], state=state)) for part in PARTS])
+    streamed = np.hstack([fetch(model(ids[part], state=state)) for part in PARTS])
     for logits, wanted in (model(ids), exact), (streamed, exact), (model(ids, last_only=True), exact[:, -1:]):
         assert logits.shape == wanted.shape
-        assert rms_error(wide(logits), wanted) < BF16_TOLERANCE
+        assert rms_error(fetch(logits), wanted) < BF16_TOLERANCE
 
 
 def test_packed_documents_are_independent(device):
     model, (ids, _) = small_model(EVERY_KIND, device=device), batch(rows=1)
     twin = exact_twin(model, EVERY_KIND)
     alone = [twin(ids[part]) for part in PARTS]
-    assert rms_error(wide(model(ids, cu_seqlens=EDGES)), np.hstack(alone)) < BF16_TOLERANCE
+    assert rms_error(fetch(model(ids, cu_seqlens=EDGES)), np.hstack(alone)) < BF16_TOLERANCE
     on_device = cs.asarray(EDGES, device=device)
-    last = wide(model(ids, state=model.init_state(4, 24), cu_seqlens=on_device, last_only=True))
+    last = fetch(model(ids, state=model.init_state(4, 24), cu_seqlens=on_device, last_only=True))
     assert last.shape == (4, 1, VOCAB)
     assert not last[1].any()
     assert rms_error(last[[0, 2, 3]], np.vstack([logits[:, -1:] for logits in alone])) < BF16_TOLERANCE
@@ -184,7 +181,7 @@ def test_bad_input_is_refused_before_the_state_moves(ids, options, message):
     state = model.init_state(2, 8)
     with pytest.raises((TypeError, ValueError), match=message):
         model(ids, state=state, **options)
-    assert not any(wide(array).any() for array in state.arrays())
+    assert not any(fetch(array).any() for array in state.arrays())
 
 
 @pytest.mark.parametrize(
@@ -205,7 +202,7 @@ def test_another_models_state_is_refused_before_it_moves(device, other):
         (TypeError, ValueError), match=r"^LanguageModel: state must come from this model's init_state"
     ):
         model([[1]], state=state)
-    assert not any(wide(array).any() for array in state.arrays())
+    assert not any(fetch(array).any() for array in state.arrays())
 
 
 @pytest.mark.parametrize("kind", ["attention", type("OwnAttention", (cs.nn.Attention,), {})])
@@ -214,7 +211,7 @@ def test_states_with_and_without_a_max_length_serve_side_by_side(device, kind):
     ids, states = batch(tokens=6)[0], [model.init_state(2), model.init_state(2, 6)]
     for part in np.s_[:, :5], np.s_[:, 5:]:
         for state in states:
-            assert rms_error(wide(model(ids[part], state=state)), wide(model(ids))[part]) < 1e-5
+            assert rms_error(fetch(model(ids[part], state=state)), fetch(model(ids))[part]) < 1e-5
 
 
 def test_bad_targets_are_refused():

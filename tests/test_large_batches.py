@@ -3,11 +3,9 @@
 Each call takes one array, in all the roles that it can fill, and gives a row of each result for a row of it.
 """
 
-import gemm_helpers
 import numpy as np
 import pytest
 from gemm_helpers import assert_close, gpu_only, normal
-from swr_helpers import large_gpu  # noqa: F401
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, F64, compute_type
@@ -18,7 +16,6 @@ from cuspear.testing.families import delta_layers, kda_backward
 from cuspear.testing.families.attention import flash_tolerance
 from cuspear.testing.families.attention_backward import backward_tolerance
 
-place = gemm_helpers.place
 PERIOD = 13  # The rows repeat after a prime, so a row that is read or written in the wrong place shows.
 ONCE, LAYER = ROUNDED_ONCE[BF16], delta_layers.TOLERANCES[BF16]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from swr_helpers import assert_close, assert_same, fetch, overwrite, put
+from array_helpers import assert_close, assert_same, fetch, overwrite, put
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64, I32

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from array_helpers import assert_close, assert_differentiates, draw, fetch, put
 from gemm_helpers import LAYOUTS, Place
-from gradient_helpers import assert_differentiates, assert_near, draw, put, wide
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32
@@ -12,14 +12,14 @@ from cuspear.testing.case import ROUNDED_ONCE
 
 def loss_and_gradient(logits, targets, dloss=1.0, **options):
     loss, pullback = cs.cross_entropy_vjp(logits, targets, **options)
-    return float(loss), wide(pullback(dloss).logits)
+    return float(loss), fetch(pullback(dloss).logits)
 
 
 def test_the_mean_is_over_the_rows_that_count_and_the_others_are_never_used(device):
-    logits = put(np.log([[1, 3], [np.nan, np.inf], [1, 1]]), device, F32)
+    logits = put(device, np.log([[1, 3], [np.nan, np.inf], [1, 1]]), F32)
     loss, dlogits = loss_and_gradient(logits, [1, -100, 0], 2)
     assert loss == pytest.approx((np.log(4 / 3) + np.log(2)) / 2)
-    assert_near(dlogits, [[0.25, -0.25], [0, 0], [-0.5, 0.5]], 1e-6)
+    assert_close(dlogits, [[0.25, -0.25], [0, 0], [-0.5, 0.5]], 1e-6)
     result = cs.cross_entropy(logits, [1, -100, 0])
     assert (result.shape, result.dtype) == ((), F32)
 
@@ -34,7 +34,7 @@ def test_the_gradient_follows_finite_differences():
 def test_masked_and_huge_logits(device, level):
     logits, wanted = np.full((2, 8257), -np.inf), np.zeros((2, 8257))
     logits[:, [4000, 8256]], wanted[:, [4000, 8256]] = level, [[-0.25, 0.25], [0.25, -0.25]]
-    logits = put(logits, device, BF16)
+    logits = put(device, logits, BF16)
     loss, dlogits = loss_and_gradient(logits, [4000, 8256])
     assert loss == pytest.approx(np.log(2))
     assert np.array_equal(dlogits, wanted)
@@ -43,7 +43,7 @@ def test_masked_and_huge_logits(device, level):
 
 @pytest.mark.parametrize("rows", [0, 3])
 def test_with_no_row_that_counts_the_mean_is_nan_and_the_gradient_zero(device, rows):
-    loss, dlogits = loss_and_gradient(put(draw(rows, 256), device, BF16), [-100] * rows)
+    loss, dlogits = loss_and_gradient(put(device, draw(rows, 256), BF16), [-100] * rows)
     assert np.isnan(loss)
     assert np.array_equal(dlogits, np.zeros((rows, 256)))
 
@@ -53,15 +53,15 @@ def test_any_view_is_read(device, layout):
     logits, targets = draw(2, 3, 256, dtype=BF16), np.arange(6, dtype=np.int32).reshape(2, 3)
     place = Place(device)
     loss, dlogits = loss_and_gradient(place.view(logits, layout), place.view(targets, layout))
-    wanted_loss, wanted = loss_and_gradient(wide(logits), targets)
+    wanted_loss, wanted = loss_and_gradient(fetch(logits), targets)
     assert loss == pytest.approx(wanted_loss, 1e-5)
-    assert_near(dlogits, wanted, ROUNDED_ONCE[BF16])
+    assert_close(dlogits, wanted, ROUNDED_ONCE[BF16])
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("target", [-1, 256, 2**32 + 1])
 def test_a_target_on_the_gpu_that_names_no_class_gives_nan(target):
-    loss, dlogits = loss_and_gradient(put(draw(2, 256), "cuda", BF16), put([3, target], "cuda"))
+    loss, dlogits = loss_and_gradient(put("cuda", draw(2, 256), BF16), put("cuda", [3, target]))
     assert np.isnan(loss)
     assert np.isfinite(dlogits[0]).all() and np.isnan(dlogits[1]).all()
 
@@ -72,11 +72,11 @@ def test_a_graph_reads_its_targets_afresh():
         loss, pullback = cs.cross_entropy_vjp(logits, targets)
         return loss, pullback(1.0).logits
 
-    logits = put(draw(3, 256), "cuda", BF16)
-    graph = cs.capture(step, logits, put([0, 1, 2], "cuda"))
-    loss, dlogits = graph(logits, put([5, -100, 7], "cuda"))
+    logits = put("cuda", draw(3, 256), BF16)
+    graph = cs.capture(step, logits, put("cuda", [0, 1, 2]))
+    loss, dlogits = graph(logits, put("cuda", [5, -100, 7]))
     wanted_loss, wanted = loss_and_gradient(logits, [5, -100, 7])
-    assert float(loss) == wanted_loss and np.array_equal(wide(dlogits), wanted)
+    assert float(loss) == wanted_loss and np.array_equal(fetch(dlogits), wanted)
 
 
 @pytest.mark.cuda
@@ -85,7 +85,7 @@ def test_rows_past_two_billion_logits():
     logits[-1, :16384] = -np.inf
     loss, pullback = cs.cross_entropy_vjp(logits, [-100] * 65536 + [32767])
     assert float(loss) == pytest.approx(np.log(16384))
-    assert_near(pullback(1.0).logits[-2:, -1], [0, -1], ROUNDED_ONCE[BF16])
+    assert_close(pullback(1.0).logits[-2:, -1], [0, -1], ROUNDED_ONCE[BF16])
 
 
 @pytest.mark.parametrize(

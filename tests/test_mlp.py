@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gradient_helpers import assert_differentiates, assert_near, draw, put, wide
+from array_helpers import assert_close, assert_differentiates, draw, fetch, put
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, F64
@@ -18,9 +18,9 @@ def test_it_follows_the_formula_under_llamas_names():
     )
     gate, up, down = (layer.state_dict()[f"{name}_proj.weight"] for name in ("gate", "up", "down"))
     wanted = (x @ gate.T / (1 + np.exp(-x @ gate.T)) * (x @ up.T)) @ down.T
-    assert_near(layer(x), wanted, 1e-12)
-    assert_near(layer(x, residual=residual), wanted + residual, 1e-12)
-    assert_near(layer.vjp(x, residual=residual)[0], wanted + residual, 1e-12)
+    assert_close(layer(x), wanted, 1e-12)
+    assert_close(layer(x, residual=residual), wanted + residual, 1e-12)
+    assert_close(layer.vjp(x, residual=residual)[0], wanted + residual, 1e-12)
 
 
 @pytest.mark.parametrize("shape", [(4,), (2, 3, 4)], ids=str)
@@ -35,12 +35,12 @@ def test_the_gradients_follow_finite_differences(shape):
 def test_sixteen_bits_follow_float64(device, tokens):
     layer, exact = cs.nn.GatedMLP(64, 88, device=device, rng=0), cs.nn.GatedMLP(64, 88, device="cpu", rng=0)
     x, dy = draw(2, tokens, 64, dtype=BF16), draw(2, tokens, 64, dtype=BF16, seed=1)
-    y, pullback = layer.vjp(put(x, device), residual=put(dy, device))
-    wanted_y, exact_pullback = exact.to(dtype=F64).vjp(wide(x), residual=wide(dy))
-    (dx, grads), (wanted_dx, wanted) = pullback(put(dy, device)), exact_pullback(wide(dy))
+    y, pullback = layer.vjp(put(device, x), residual=put(device, dy))
+    wanted_y, exact_pullback = exact.to(dtype=F64).vjp(fetch(x), residual=fetch(dy))
+    (dx, grads), (wanted_dx, wanted) = pullback(put(device, dy)), exact_pullback(fetch(dy))
     assert {d.dtype for d in grads.values()} == {F32}
     for got, want in [(y, wanted_y), (dx, wanted_dx), *((grads[name], wanted[name]) for name in wanted)]:
-        assert_near(got, want, 1e-2)
+        assert_close(got, want, 1e-2)
 
 
 def test_training_takes_six_products_and_two_passes():

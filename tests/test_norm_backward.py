@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from array_helpers import assert_close, assert_differentiates, draw, fetch, put
 from gemm_helpers import LAYOUTS, Place
-from gradient_helpers import assert_differentiates, assert_near, draw, put, wide
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64
@@ -39,10 +39,10 @@ def test_inputs_that_were_not_given_have_no_gradient(vjp):
 
 def test_a_residuals_gradient_is_added_before_rounding(device):
     x, dy, addend = (draw(9, 64, dtype=BF16, seed=seed) for seed in range(3))
-    dx, _ = cs.nn.RMSNorm(64, device=device).vjp(put(x, device))[1](
-        put(dy, device), addend=put(addend, device)
+    dx, _ = cs.nn.RMSNorm(64, device=device).vjp(put(device, x))[1](
+        put(device, dy), addend=put(device, addend)
     )
-    assert_near(dx, cs.rms_norm_vjp(wide(x))[1](dy).x + wide(addend), ROUNDED_ONCE[BF16])
+    assert_close(dx, cs.rms_norm_vjp(fetch(x))[1](dy).x + fetch(addend), ROUNDED_ONCE[BF16])
 
 
 @pytest.mark.parametrize("vjp", VJPS)
@@ -51,7 +51,7 @@ def test_a_residuals_gradient_is_added_before_rounding(device):
 )
 def test_large_values_a_large_offset_and_zeros(device, vjp, dtype, values):
     x, dy = np.tile(values, (3, 32)).astype(dtype), draw(3, 64, dtype=dtype)
-    assert_near(vjp(put(x, device))[1](put(dy, device)).x, vjp(wide(x))[1](dy).x, ROUNDED_ONCE[dtype])
+    assert_close(vjp(put(device, x))[1](put(device, dy)).x, vjp(fetch(x))[1](dy).x, ROUNDED_ONCE[dtype])
 
 
 @pytest.mark.parametrize("vjp", VJPS)
@@ -61,16 +61,16 @@ def test_empty_arrays(device, vjp, shape):
     y, pullback = vjp(x, weight)
     dx, dweight, _ = pullback(y)
     assert y.shape == dx.shape == shape
-    assert wide(dweight).tolist() == [0] * shape[-1]
+    assert fetch(dweight).tolist() == [0] * shape[-1]
 
 
 @pytest.mark.parametrize("rows", [0, 40001])
 def test_sums_over_any_number_of_rows_are_float32(device, rows):
-    x, ones = put(np.tile([-1, 1], (rows, 32)), device, BF16), put(np.ones(64), device, BF16)
-    d = cs.layer_norm_vjp(x, ones, ones, eps=0)[1](put(np.ones((rows, 64)), device, BF16))
+    x, ones = put(device, np.tile([-1, 1], (rows, 32)), BF16), put(device, np.ones(64), BF16)
+    d = cs.layer_norm_vjp(x, ones, ones, eps=0)[1](put(device, np.ones((rows, 64)), BF16))
     assert (d.weight.dtype, d.bias.dtype) == (F32, F32)
-    assert_near(d.weight, np.tile([-rows, rows], 32), 1e-6)
-    assert wide(d.bias).tolist() == [rows] * 64
+    assert_close(d.weight, np.tile([-rows, rows], 32), 1e-6)
+    assert fetch(d.bias).tolist() == [rows] * 64
 
 
 @pytest.mark.parametrize("vjp", VJPS)
@@ -81,8 +81,8 @@ def test_a_row_has_the_same_bits_in_any_batch_and_beside_nan(device, vjp, dtype,
     x[4] = np.nan
 
     def results(part):
-        y, pullback = vjp(put(x[part], device))
-        return np.stack([wide(y), wide(pullback(put(dy[part], device)).x)])
+        y, pullback = vjp(put(device, x[part]))
+        return np.stack([fetch(y), fetch(pullback(put(device, dy[part])).x)])
 
     assert np.array_equal(results(np.s_[:])[:, 5], results(np.s_[5]))
 
@@ -91,13 +91,13 @@ def test_a_row_has_the_same_bits_in_any_batch_and_beside_nan(device, vjp, dtype,
 def test_any_view_is_read_and_the_gates_gradient_written_through_any(device, layout):
     x, gate, dy = (draw(2, 3, 2, 2, 128, dtype=BF16, seed=seed) for seed in range(3))
     weight, place = draw(128, dtype=BF16), Place(device)
-    wanted = cs.rms_norm_vjp(wide(x), wide(weight), gate=wide(gate))[1](dy)
+    wanted = cs.rms_norm_vjp(fetch(x), fetch(weight), gate=fetch(gate))[1](dy)
     pullback = cs.rms_norm_vjp(place.view(x, layout), place.put(weight), gate=place.view(gate, layout))[1]
     dgate = place.view(np.full_like(gate, np.nan), layout)
     got = pullback._fused(place.view(dy, layout), dgate=dgate)
     assert got.gate is dgate
     for gradient, exact in zip(got, wanted, strict=True):
-        assert_near(gradient, exact, ROUNDED_ONCE[gradient.dtype])
+        assert_close(gradient, exact, ROUNDED_ONCE[gradient.dtype])
 
 
 @pytest.mark.parametrize("vjp", VJPS)

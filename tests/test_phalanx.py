@@ -4,19 +4,18 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given, settings, strategies as st
-from swr_helpers import (
+from array_helpers import (
     DATA,
     Guarded,
     assert_close,
     assert_same,
     assert_same_state,
     fetch,
-    large_gpu,  # noqa: F401
     numerical_gradient,
     overwrite,
     put,
 )
+from hypothesis import given, settings, strategies as st
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64

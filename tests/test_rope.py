@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from array_helpers import assert_differentiates, draw
 from attention_helpers import assert_near, rotated
 from gemm_helpers import LAYOUTS, Place, normal
-from gradient_helpers import assert_differentiates, draw
 from hypothesis import given, settings, strategies as st
 
 import cuspear as cs

@@ -1,11 +1,10 @@
 """SamEncoder and DeepEncoder against transformers' results, worked values and the published weights."""
 
 import os
-from pathlib import Path
 
-import gemm_helpers
 import numpy as np
 import pytest
+from array_helpers import DATA, relative_error
 from gemm_helpers import gpu_only
 from PIL import Image, ImageOps
 
@@ -16,7 +15,6 @@ from cuspear.models.deep_encoder_views import tile_grid, views
 from cuspear.models.sam import MEAN, STD, SamAttention, original_name
 from cuspear.ops.grid import add_positions
 
-DATA = Path(__file__).parent / "data"
 SAM, DEEP = DATA / "sam", DATA / "deepencoder"
 # The largest error over the largest value. In 16 bits, 1.5 times that of transformers in the same type.
 TOLERANCES = {
@@ -26,14 +24,7 @@ TOLERANCES = {
 # For the first published layers. There transformers is off by 1.95e-3 in float16 and 2e-2 in bfloat16.
 FIRST_LAYERS = {F32: 2e-5, F16: 1.5 * 1.95e-3, BF16: 1.5 * 2e-2}
 
-place = gemm_helpers.place
 each_type = pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
-
-
-def error(got, want):
-    got, want = cs.asnumpy(got, dtype=F32), cs.asnumpy(want, dtype=F32)
-    assert got.shape == want.shape
-    return np.abs(got - want).max() / np.abs(want).max()
 
 
 def noise(height, width):
@@ -50,17 +41,17 @@ def test_sam_matches_transformers(place, dtype):
     io = np.load(SAM / "io.npz")
     out = SamEncoder.from_pretrained(SAM, dtype=dtype, device=place.device)(io["pixel_values"])
     assert out.dtype == dtype and out.flags.c_contiguous
-    assert error(out, io["out"]) <= TOLERANCES[SAM][dtype]
+    assert relative_error(out, io["out"]) <= TOLERANCES[SAM][dtype]
 
 
 @each_type
 def test_deep_encoder_matches_transformers(place, dtype):
     io, tolerance = np.load(DEEP / "io.npz"), TOLERANCES[DEEP][dtype]
     model = DeepEncoder.from_pretrained(DEEP, dtype=dtype, device=place.device)
-    assert error(model(io["pixel_values"]), io["out"]) <= tolerance
-    assert error(model(io["tiles"]), io["tiles_out"]) <= tolerance
+    assert relative_error(model(io["pixel_values"]), io["out"]) <= tolerance
+    assert relative_error(model(io["tiles"]), io["tiles_out"]) <= tolerance
     tiles = io["tiles"].reshape(*io["tile_grid"], *io["tiles"].shape[1:])
-    assert error(model._sequence(io["pixel_values"], tiles), io["sequence"]) <= tolerance
+    assert relative_error(model._sequence(io["pixel_values"], tiles), io["sequence"]) <= tolerance
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
@@ -89,7 +80,7 @@ def test_a_layer_interpolates_tables_that_were_made_for_another_side(place, wind
         return cs.asnumpy(layer(cs.randn((1, 3, 3, 16), device=place.device, rng=1), residual=None))
 
     np.testing.assert_array_equal(output([0, 5, 10]), output([0, 2, 5, 8, 10]))
-    assert error(output([0, 5, 10]), output([0, 2.5, 5, 7.5, 10])) > 0.01
+    assert relative_error(output([0, 5, 10]), output([0, 2.5, 5, 7.5, 10])) > 0.01
 
 
 @pytest.mark.parametrize("grid", [(3, 20), (16, 5), (9, 9)])
@@ -97,7 +88,7 @@ def test_positions_are_resized_as_pillow_would(place, grid):
     table = np.random.default_rng(0).normal(size=(9, 9, 1)).astype(F32)
     want = np.asarray(Image.fromarray(table[..., 0]).resize(grid[::-1], Image.Resampling.BICUBIC))
     out = add_positions(place.put(np.ones((1, *grid, 1), F32)), place.put(table))
-    assert error(out[0, ..., 0], 1 + want) < 1e-6
+    assert relative_error(out[0, ..., 0], 1 + want) < 1e-6
 
 
 def test_a_grid_that_is_not_square_gives_the_transposed_result_of_the_transposed_model(place):
@@ -111,7 +102,7 @@ def test_a_grid_that_is_not_square_gives_the_transposed_result_of_the_transposed
     pixels = cs.randn((2, 3, 80, 256), dtype=F32, device="cpu", rng=0)
     out = model(pixels)
     assert out.shape == (2, 64, 5, 16)
-    assert error(out, mirror(pixels.swapaxes(2, 3)).swapaxes(2, 3)) < 1e-5
+    assert relative_error(out, mirror(pixels.swapaxes(2, 3)).swapaxes(2, 3)) < 1e-5
 
 
 def test_each_image_of_a_batch_is_encoded_alone(place):
@@ -119,7 +110,7 @@ def test_each_image_of_a_batch_is_encoded_alone(place):
     images = [noise(40, 90), noise(300, 310)]
     both = model.embed(images)
     assert (both.shape, both.dtype) == ((2, 64, 18, 18), F32)
-    assert error(both[1:], model(model.preprocess(images[1]))) < 2**-6
+    assert relative_error(both[1:], model(model.preprocess(images[1]))) < 2**-6
     assert model(np.zeros((0, 3, 288, 288))).shape == (0, 64, 18, 18)
 
 
@@ -251,6 +242,6 @@ def first_layers():
 def test_the_first_published_layers_match_the_cpu(first_layers, place):
     load, want = first_layers
     for dtype, tolerance in FIRST_LAYERS.items():
-        off_by = error(load(dtype=dtype, device="cuda")(waves(1024)), want)
+        off_by = relative_error(load(dtype=dtype, device="cuda")(waves(1024)), want)
         print(f"{dtype} is off by {off_by:.1e}")
         assert off_by <= tolerance

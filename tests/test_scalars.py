@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from gradient_helpers import draw, put
-from swr_helpers import assert_close
+from array_helpers import assert_close, draw, put
 
 import cuspear as cs
 from cuspear.dtypes import F32
@@ -57,6 +56,6 @@ def adamw(x, scalar):
 @pytest.mark.parametrize("call", [attention, sam, kda, rms_norm, layer_norm, rope, cross_entropy, adamw])
 def test_any_real_type_acts_as_a_float(device, call, scalar):
     x = draw(1, 2, 4, 64, dtype=F32) / 8
-    results, expected = call(put(x, device), scalar), call(x.astype(float), float(scalar))
+    results, expected = call(put(device, x), scalar), call(x.astype(float), float(scalar))
     for result, wanted in zip(results, expected, strict=True):
         assert_close(result, wanted, ROUNDED_ONCE[F32])

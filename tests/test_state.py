@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from swr_helpers import assert_same, assert_same_state, fetch, put
+from array_helpers import assert_same, assert_same_state, fetch, put
 
 import cuspear as cs
 from cuspear.dtypes import F32, I32

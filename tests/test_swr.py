@@ -2,23 +2,8 @@
 
 import numpy as np
 import pytest
-from swr_helpers import (
-    DATA,
-    DIM,
-    LAYOUTS,
-    assert_close,
-    assert_same,
-    assert_same_state,
-    assert_tokens,
-    fetch,
-    gates,
-    in_layout,
-    numerical_gradient,
-    put,
-    random_inputs,
-    tokens,
-    window_sum,
-)
+from array_helpers import DATA, assert_close, assert_same, assert_same_state, fetch, numerical_gradient, put
+from swr_helpers import DIM, LAYOUTS, assert_tokens, gates, in_layout, random_inputs, tokens, window_sum
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64

@@ -2,24 +2,8 @@
 
 import numpy as np
 import pytest
-from swr_helpers import (
-    DIM,
-    LAYOUTS,
-    Guarded,
-    assert_close,
-    assert_same,
-    assert_same_state,
-    assert_tokens,
-    fetch,
-    gates,
-    in_layout,
-    large_gpu,  # noqa: F401
-    overwrite,
-    put,
-    random_inputs,
-    tokens,
-    window_sum,
-)
+from array_helpers import Guarded, assert_close, assert_same, assert_same_state, fetch, overwrite, put
+from swr_helpers import DIM, LAYOUTS, assert_tokens, gates, in_layout, random_inputs, tokens, window_sum
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, F64, I32

@@ -3,19 +3,9 @@
 from itertools import pairwise
 
 import numpy as np
+from array_helpers import assert_close, assert_same, assert_same_state, fetch, put, strided
 from hypothesis import given, strategies as st
-from swr_helpers import (
-    LAYOUTS,
-    assert_close,
-    assert_same,
-    assert_same_state,
-    fetch,
-    in_layout,
-    put,
-    random_inputs,
-    strided,
-    window_sum,
-)
+from swr_helpers import LAYOUTS, in_layout, random_inputs, window_sum
 
 import cuspear as cs
 from cuspear.dtypes import F32, F64

@@ -6,12 +6,12 @@ import shutil
 
 import numpy as np
 import pytest
+from array_helpers import DATA
 from toolchain import ROOT, run_python
 
 import cuspear as cs
 from cuspear.models import TextEncoder, text_encoder
 
-DATA = ROOT / "tests/data"
 # A machine with no network names a folder that holds the checkpoint.
 MINILM = os.environ.get("CUSPEAR_TEST_MINILM", "sentence-transformers/all-MiniLM-L6-v2")
 
