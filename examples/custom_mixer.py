@@ -24,9 +24,8 @@ class GatedConv(cs.nn.Layer):
     def __call__(self, x, *, state=None, cu_seqlens=None):
         picked = cs.linear(x, self.gate_and_value, activation="sigmoid", gated=True)
         history = None if state is None else state.history
-        return self.out(
-            cs.rms_norm(cs.causal_conv1d(picked, self.taps, state=history, cu_seqlens=cu_seqlens))
-        )
+        mixed = cs.causal_conv1d(picked, self.taps, state=history, cu_seqlens=cu_seqlens)
+        return self.out(cs.rms_norm(mixed))
 
     def vjp(self, x, *, cu_seqlens=None):
         """The same chain, with the pullback of each step called in reverse."""

@@ -1,7 +1,6 @@
 """Complete each PROMPT with a Llama-family model. Needs the extra `models`."""
 
 import click
-import tokenizers
 
 import cuspear as cs
 from cuspear.models.checkpoint import Checkpoint
@@ -23,13 +22,11 @@ def main(prompts, source, tokens, seed, **sampling):
         if model.device == "cpu":
             model.to(dtype="float32")  # NumPy would widen every weight again for every token.
         files = Checkpoint(source)
-        tokenizer = tokenizers.Tokenizer.from_file(str(files.file("tokenizer.json")))
-        if not tokenizers.__version__.startswith("0."):  # transformers still installs 0.x.
-            tokenizer = tokenizer.compile()
+        tokenizer = files.tokenizer()
         encodings = tokenizer.encode_batch(list(prompts) or ["The history of the printing press begins"])
         ids, end = [encoding.ids for encoding in encodings], files.config.values.get("eos_token_id")
         completions = model.generate(ids, tokens, eos_token_id=end, rng=seed, **sampling)
-    except (FileNotFoundError, ValueError) as error:
+    except (FileNotFoundError, ImportError, ValueError) as error:
         raise click.ClickException(str(error)) from error
     print("\n\n".join(tokenizer.decode(old + new) for old, new in zip(ids, completions, strict=True)))
 

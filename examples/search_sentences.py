@@ -23,6 +23,8 @@ SENTENCES = [
 @click.option("--top", type=click.IntRange(1), default=3, help="How many matches to show.")
 def search(query: str, file: TextIO | None, model: str, top: int) -> None:
     sentences = [line.strip() for line in file if line.strip()] if file else SENTENCES
+    if not sentences:
+        raise click.UsageError("--file has no line to search")
     encoder = cs.models.TextEncoder.from_pretrained(model, dtype=cs.float16)
     vectors = cs.asnumpy(encoder.embed([query, *sentences]))
     vectors /= (vectors**2).sum(axis=1, keepdims=True) ** 0.5  # Not every checkpoint does so itself.

@@ -65,3 +65,9 @@ def test_the_custom_mixer_passes_its_check_learns_and_loads(device, monkeypatch,
     assert "passes the checks" in output
     assert losses[-1] < losses[0] / 2
     assert re.search(r"is (\S+) before saving and \1 after", output)
+
+
+def test_searching_an_empty_file_says_so():
+    command = runpy.run_path(str(ROOT / "examples/search_sentences.py"))["search"]
+    result = CliRunner().invoke(command, ["--file", "-"], input="\n \n")
+    assert (result.exit_code, "no line to search" in result.stderr) == (2, True)

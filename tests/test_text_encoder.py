@@ -11,6 +11,7 @@ from toolchain import ROOT, run_python
 
 import cuspear as cs
 from cuspear.models import TextEncoder, text_encoder
+from cuspear.models.checkpoint import Checkpoint
 
 # A machine with no network names a folder that holds the checkpoint.
 MINILM = os.environ.get("CUSPEAR_TEST_MINILM", "sentence-transformers/all-MiniLM-L6-v2")
@@ -170,6 +171,12 @@ def test_minilm_agrees_with_its_published_implementation(device, dtype, monkeypa
     print(f"the least cosine is {cosines.min():.6f}")
     assert cosines.min() >= 0.999
     assert model.embed([]).shape == (0, 384)
+
+
+def test_a_tokenizer_ignores_its_files_padding_and_length():
+    files, texts = Checkpoint(MINILM), ["a", "a " * 300]  # The file pads and cuts to 128.
+    for max_length, lengths in (None, [3, 302]), (9, [3, 9]):
+        assert [len(x.ids) for x in files.tokenizer(max_length).encode_batch(texts)] == lengths
 
 
 def test_the_example_searches_minilm_by_meaning(device):

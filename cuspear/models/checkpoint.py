@@ -69,6 +69,23 @@ class Checkpoint:
         values = self.json(name)
         return Config({} if values is None else values, f"{name}: ")
 
+    def tokenizer(self, max_length: int | None = None) -> Any:
+        """From tokenizer.json. Whatever that says, it never pads, and cuts only at `max_length`."""
+        tokenizers, path = library("tokenizers"), self.file("tokenizer.json")
+        try:
+            tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise ValueError(f"{path} is cut short or is not a tokenizer ({error})") from error
+        if tokenizers.__version__.startswith("0."):  # Which transformers requires.
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+            if max_length:
+                tokenizer.enable_truncation(max_length)
+            return tokenizer
+        tokenizer.padding = None
+        tokenizer.truncation = tokenizers.Truncation(max_length=max_length) if max_length else None
+        return tokenizer.compile()
+
     @cached_property
     def config(self) -> Config:
         return Config(_read_json(self.file("config.json")))

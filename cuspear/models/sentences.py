@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from cuspear.dtypes import I32, Array
 from cuspear.models.checkpoint import Checkpoint
 from cuspear.models.config import Config
-from cuspear.models.extras import library
 from cuspear.ops.text import POOLINGS
 
 _MODULE_LISTS = (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
@@ -64,7 +61,7 @@ class Tokenizer:
         own_limit = checkpoint.settings("tokenizer_config.json").number("model_max_length", most_tokens)
         self.max_length = min(settings.count("max_seq_length", int(own_limit)), most_tokens)
         self._lowers, self._padding_id = settings.choice("do_lower_case", False, True), padding_id
-        self._tokenizer = _truncating(checkpoint.file("tokenizer.json"), self.max_length)
+        self._tokenizer = checkpoint.tokenizer(self.max_length)
 
         prompts = checkpoint.settings("config_sentence_transformers.json")
         name = prompts.get("default_prompt_name", "")
@@ -80,20 +77,6 @@ class Tokenizer:
         for index, row in enumerate(rows):
             ids[index, : len(row)], mask[index, : len(row)] = row, 1
         return ids, mask
-
-
-def _truncating(path: Path, max_length: int) -> Any:
-    tokenizers = library("tokenizers")
-    try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # The library raises nothing narrower.
-        raise ValueError(f"{path} is cut short or is not a tokenizer ({error})") from error
-    if tokenizers.__version__.startswith("0."):  # Which transformers requires.
-        tokenizer.no_padding()
-        tokenizer.enable_truncation(max_length)
-        return tokenizer
-    tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(max_length=max_length)
-    return tokenizer.compile()
 
 
 def checked_texts(texts: str | Sequence[str]) -> list[str]:
