@@ -1,7 +1,7 @@
-// y[token, :] = weight[ids[token], :], or NaN if the id names no row. Options: T, Id, kWidth.
+// y[token, :] = weight[ids[token], :], or `missing` if the id names no row. Options: T, Id, kRuns, kWidth.
 #pragma once
-#include "common/divisor.cuh"
 #include "common/pack.cuh"
+#include "common/runs.cuh"
 #include "ptx/grid.cuh"
 
 namespace cuspear::embedding {
@@ -11,24 +11,27 @@ struct GatherArgs {
     View<typename C::T, 2> y;
     View<const typename C::T, 2> weight;
     View<const typename C::Id, 1> ids;
-    int tokens, count, dim;
+    RowShare share;
+    int tokens, count;
+    float missing;
 };
 
 template <class C>
 __global__ void gather(const __grid_constant__ GatherArgs<C> args) {
-    u64 token = u64(blockIdx.x) * blockDim.x + threadIdx.x;
-    const i64 column = split_off(token, args.dim / C::kWidth) * C::kWidth;
+    using Values = Pack<typename C::T, C::kWidth>;
+    const Runs<C::kRuns, C::kWidth> runs(args.share);
+    const i64 token = runs.row;
     ptx::wait_for_previous_launch();
     if (token >= args.tokens) return;
 
-    const i64 id = *args.ids.at(i64(token));
-    Pack<typename C::T, C::kWidth> values = {};
-    if (id >= 0 && id < args.count) {
-        values = values.load(args.weight.at(id, column));
-    } else {
-        UNROLLED_FOR (int i = 0; i < C::kWidth; i++) values.set(i, quiet_nan());
+    const i64 id = *args.ids.at(token);
+    Values values[C::kRuns] = {};
+    UNROLLED_FOR (Values& run : values) {
+        UNROLLED_FOR (int i = 0; i < C::kWidth; i++) run.set(i, args.missing);
     }
-    values.store(args.y.at(i64(token), column));
+    if (id >= 0 && id < args.count)
+        runs.for_each([&](int run, int column) { values[run] = Values::load(args.weight.at(id, column)); });
+    runs.for_each([&](int run, int column) { values[run].store(args.y.at(token, column)); });
 }
 
 }  // namespace cuspear::embedding

@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable, Iterator
 
 from cuspear.dtypes import I32, DType, Shape
+from cuspear.kernels.runs import Runs
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div, round_up
 from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 
-THREADS = 256
 AXES = 5  # Of one launch, after merging neighbours; further ones are walked by the plan.
 MAX_EXTENT = 1 << 30
-TILE_SIDE = 64  # Of a transposition.
+TILE_SIDE, TILE_THREADS = 64, 256  # Of a transposition.
 
 
 def plan_copy(plan: Plan, target: Tensor, source: Tensor) -> None:
@@ -35,22 +35,31 @@ def plan_copy(plan: Plan, target: Tensor, source: Tensor) -> None:
         _plan_transpose(plan, target, source)
         return
 
-    width = math.gcd(target.shape[-1], target.vector_width(), source.vector_width())
+    length, full_width = target.shape[-1], VECTOR_BYTES // source.dtype.itemsize
+    width = math.gcd(length, target.vector_width(), source.vector_width())
+    is_plain = target.dtype == source.dtype and target.strides[-1] == source.strides[-1] == 1
+    realigns = is_plain and width * source.dtype.itemsize <= 4 and length > full_width
+    if realigns:  # Threads count from the boundary before the target's row.
+        runs = Runs(length + full_width - target.vector_width(), full_width, 1)
+    else:
+        runs = Runs.of(length, width, source.dtype)
+    options = {"To": target.dtype, "From": source.dtype, "kRealigns": realigns, **runs.options()}
     padding = (None,) * (AXES - target.ndim)
     target, source = target[padding], source[padding]
     plan.launch(
-        Kernel("array/copy.cuh", "array::copy", To=target.dtype, From=source.dtype, kWidth=width),
-        grid=ceil_div(target.size // width, THREADS),
-        block=THREADS,
+        Kernel("array/copy.cuh", "array::copy", **options),
+        **runs.cover(math.prod(target.shape[:-1])),
         target=target,
         source=source,
         shape={f"n{axis}": n for axis, n in enumerate(target.shape)},
+        share=runs.share(),
     )
 
 
 def _is_transposition(target: Tensor, source: Tensor) -> bool:
-    is_large = target.ndim in (2, 3) and min(target.shape[-2:]) >= TILE_SIDE // 4
-    return is_large and target.strides[-1] == source.strides[-2] == 1
+    tile = [min(side, TILE_SIDE) for side in target.shape[-2:]]
+    fills_tiles = target.ndim in (2, 3) and 4 * math.prod(tile) >= TILE_SIDE**2
+    return fills_tiles and target.strides[-1] == source.strides[-2] == 1
 
 
 def _plan_transpose(plan: Plan, target: Tensor, source: Tensor) -> None:
@@ -64,10 +73,10 @@ def _plan_transpose(plan: Plan, target: Tensor, source: Tensor) -> None:
             "array::transpose",
             **types,
             kSide=TILE_SIDE,
-            kThreadRows=THREADS // TILE_SIDE,
+            kThreadRows=TILE_THREADS // TILE_SIDE,
         ),
         grid=batch * ceil_div(rows, TILE_SIDE) * ceil_div(columns, TILE_SIDE),
-        block=(TILE_SIDE, THREADS // TILE_SIDE),
+        block=(TILE_SIDE, TILE_THREADS // TILE_SIDE),
         target=target,
         source=source,
         rows=rows,

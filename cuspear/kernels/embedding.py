@@ -1,11 +1,13 @@
 """Plans for looking up rows by id, and for summing their gradients in a fixed order."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from cuspear.dtypes import F32, I32
 from cuspear.kernels.copy import plan_copy, staged_input
+from cuspear.kernels.runs import Runs
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
@@ -14,24 +16,25 @@ MAX_COUNT = 2**30  # Of tokens, of rows and of columns.
 THREADS = 256
 MERGE_WAYS = 8
 CHUNK = 32
+SUMMED_COLUMNS = 8  # By one thread.
 KEY = np.dtype(np.uint64)
 
 
-def plan_embedding(plan: Plan, y: Tensor, *, weight: Tensor, ids: Tensor) -> None:
-    """y must be row-major."""
+def plan_embedding(plan: Plan, y: Tensor, *, weight: Tensor, ids: Tensor, missing: float = math.nan) -> None:
+    """y must be row-major. An id that names no row gives `missing`."""
     count, dim = weight.shape
     y, ids = y.reshape(ids.size, dim), _flat(plan, ids)
-    width = math.gcd(dim, weight.vector_width())
+    runs = Runs.of(dim, math.gcd(dim, weight.vector_width()), y.dtype)
     plan.launch(
-        Kernel("embedding/gather.cuh", "embedding::gather", T=y.dtype, Id=ids.dtype, kWidth=width),
-        grid=ceil_div(y.size // width, THREADS),
-        block=THREADS,
+        Kernel("embedding/gather.cuh", "embedding::gather", T=y.dtype, Id=ids.dtype, **runs.options()),
+        **runs.cover(ids.size),
         y=y,
         weight=weight,
         ids=ids,
+        share=runs.share(),
         tokens=ids.size,
         count=count,
-        dim=dim,
+        missing=missing,
     )
 
 
@@ -57,15 +60,21 @@ def plan_embedding_backward(
         staged = staged_input(plan, x, lambda x: x.can_reshape(rows, dim) and x.vector_width() % width == 0)
         return staged.reshape(rows, dim)
 
-    options, chunks = {"T": dy.dtype, "kWidth": width, "kChunk": CHUNK}, tokens // CHUNK
+    runs = Runs(dim, width, SUMMED_COLUMNS // width)
+    options, chunks = {"T": dy.dtype, **runs.options(), "kChunk": CHUNK}, tokens // CHUNK
     sums = plan.empty((chunks, dim), F32)
-    fields = {"dy": readable(dy, tokens), "keys": keys, "chunk_sums": sums, "chunks": chunks, "dim": dim}
+    fields: dict[str, Any] = {
+        "dy": readable(dy, tokens),
+        "keys": keys,
+        "chunk_sums": sums,
+        "share": runs.share(),
+        "chunks": chunks,
+    }
     kernel = Kernel("embedding/backward.cuh", "embedding::sum_chunks", **options)
-    plan.launch(kernel, grid=ceil_div(sums.size // width, THREADS), block=THREADS, shared_bytes=0, **fields)
+    plan.launch(kernel, **runs.cover(chunks), **fields)
     plan.launch(
         Kernel("embedding/backward.cuh", "embedding::backward", **options),
-        grid=ceil_div(dweight.size // width, THREADS),
-        block=THREADS,
+        **runs.cover(count),
         tokens=fields,
         dweight=dweight,
         addend=readable(addend, count) if addend else Tensor.absent(2, F32),

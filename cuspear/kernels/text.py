@@ -7,6 +7,7 @@ from cuspear.kernels.attention import flash_parts
 from cuspear.kernels.attention.flash import Attention, plan_attention
 from cuspear.kernels.copy import index_argument
 from cuspear.kernels.divisor import divisor
+from cuspear.kernels.embedding import plan_embedding
 from cuspear.kernels.norm import prepare_affine
 from cuspear.kernels.packing import packing_fields
 from cuspear.kernels.rows import RowLayout
@@ -16,6 +17,7 @@ from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.tensor import Tensor
 
 THREADS = 128
+MAX_POOLED_WIDTH = 4  # Narrow, so that few sequences still make many threads.
 POOLING_TYPES = {
     "mean": "text::Mean",
     "mean_sqrt_len_tokens": "text::MeanBySquareRoot",
@@ -77,24 +79,12 @@ def plan_embed_tokens(
 
 
 def plan_take_rows(plan: Plan, y: Tensor, *, x: Tensor, rows: Tensor) -> None:
-    width = math.gcd(y.shape[1], x.vector_width(), y.vector_width())
-    plan.launch(
-        Kernel("text/take_rows.cuh", "text::take_rows", T=x.dtype, kWidth=width),
-        grid=ceil_div(y.size // width, THREADS),
-        block=THREADS,
-        y=y,
-        x=x,
-        rows=index_argument(plan, rows),
-        y_rows=y.shape[0],
-        x_rows=x.shape[0],
-        columns=y.shape[1],
-    )
+    """y must be row-major."""
+    plan_embedding(plan, y, weight=x, ids=rows, missing=0.0)
 
 
 def plan_pool(plan: Plan, y: Tensor, *, x: Tensor, cu_seqlens: Tensor, mode: str) -> None:
-    width = math.gcd(
-        y.shape[1], x.vector_width(), 4
-    )  # Narrow, so that few sequences still make many threads.
+    width = math.gcd(y.shape[1], x.vector_width(), MAX_POOLED_WIDTH)
     plan.launch(
         Kernel("text/pool.cuh", "text::pool", T=x.dtype, kWidth=width, Mode=POOLING_TYPES[mode]),
         grid=ceil_div(y.size // width, THREADS),
