@@ -29,4 +29,21 @@ INLINE float group_sum(float value) {
     }
 }
 
+// Several such sums in place, for the barriers of one.
+template <int kThreads, int N>
+INLINE void group_sums(float (&values)[N]) {
+    UNROLLED_FOR (float& value : values)
+        value = lane_sum<(kThreads < kWarpSize ? kThreads : kWarpSize)>(value);
+    if constexpr (kThreads > kWarpSize) {
+        constexpr int kWarps = kThreads / kWarpSize;
+        __shared__ float sums[N][kWarps];
+        __syncthreads();  // Earlier sums may still be being read.
+        UNROLLED_FOR (int i = 0; i < N; i++) {
+            if (threadIdx.x % kWarpSize == 0) sums[i][threadIdx.x / kWarpSize] = values[i];
+        }
+        __syncthreads();
+        UNROLLED_FOR (int i = 0; i < N; i++) values[i] = lane_sum<kWarps>(sums[i][threadIdx.x % kWarps]);
+    }
+}
+
 }  // namespace cuspear

@@ -8,11 +8,10 @@
 // takes every so many rows, and keeps its part of the weight's and the bias's gradients in registers.
 //
 // Options: those of row.cuh; the types Weight and Gate; kCentered; kGated and its Activation; kHasAddend;
-// kPrefetch; kBlocksPerSm.
+// kLoadsAhead, to load the next row while this one's sums go through their barriers; kBlocksPerSm.
 #pragma once
 #include "common/activation.cuh"
 #include "norm/row.cuh"
-#include "ptx/address.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/math.cuh"
 
@@ -26,7 +25,7 @@ struct BackwardArgs {
     View<const typename C::Weight, 1> weight;  // Optional.
     View<typename C::T, 4> dx;
     View<typename C::Gate, 4> dgate;        // If kGated.
-    View<float, 2> weight_sums, bias_sums;  // Optional. [group of threads, column]
+    View<float, 2> weight_sums, bias_sums;  // Optional. [thread block, column]
     Rows rows;
     int turns;  // Rows for each group.
     float eps;
@@ -39,8 +38,7 @@ struct ColumnSums {
     float* target;
     float held[C::kPacks][C::kWidth] = {};
 
-    INLINE explicit ColumnSums(const View<float, 2>& sums)
-        : target(sums ? sums.at((blockIdx.x * C::kThreads + threadIdx.x) / C::kRowThreads) : nullptr) {}
+    INLINE explicit ColumnSums(const View<float, 2>& sums) : target(sums ? sums.at(blockIdx.x) : nullptr) {}
 
     INLINE void add(int pack, int column, bool is_first_row, const float (&terms)[C::kWidth]) {
         if (pack < C::kPacks) {
@@ -52,23 +50,61 @@ struct ColumnSums {
         }
     }
 
+    // By the whole block, whose groups add up their sums first.
     INLINE void store(int columns) const {
+        if (!target) return;
         UNROLLED_FOR (int pack = 0; pack < C::kPacks; pack++) {
             Values sums;
             UNROLLED_FOR (int i = 0; i < C::kWidth; i++) sums.set(i, held[pack][i]);
-            if (target && Place<C>::column(pack) < columns) sums.store(target + Place<C>::column(pack));
+            if constexpr (C::kRowThreads < C::kThreads) add_other_groups(sums);
+            const int column = Place<C>::column(pack);
+            if (threadIdx.x < C::kRowThreads && column < columns) sums.store(target + column);
+        }
+    }
+
+  private:
+    static INLINE void add_other_groups(Values& sums) {
+        constexpr int kWarps = C::kThreads / kWarpSize;
+        __shared__ float parts[C::kWidth][kWarps][kWarpSize];
+        __syncthreads();  // Those of the previous pack have been read.
+        UNROLLED_FOR (int i = 0; i < C::kWidth; i++) {
+            parts[i][threadIdx.x / kWarpSize][threadIdx.x % kWarpSize] =
+                lane_sum<kWarpSize / C::kRowThreads, C::kRowThreads>(sums[i]);
+        }
+        __syncthreads();
+        UNROLLED_FOR (int i = 0; i < C::kWidth; i++) {
+            float total = 0.f;
+            UNROLLED_FOR (const auto& part : parts[i]) total += part[threadIdx.x % kWarpSize];
+            sums.set(i, total);
         }
     }
 };
 
+// A thread's part of the inputs in one turn.
 template <class C>
-INLINE void backward_row(const BackwardArgs<C>& args, const Place<C>& place, bool is_first_row,
+struct Inputs {
+    Place<C> place;
+    Row<C, typename C::T> x, dy;
+    Row<C, typename C::Gate> gate;
+    Row<C, typename C::T> addend;
+    typename C::T pivot;  // As in layer.cuh, the mean is relative to one of the row's values.
+
+    INLINE Inputs(const BackwardArgs<C>& args, int turn)
+        : place(args.rows, turn * gridDim.x + blockIdx.x),
+          x(place, place.row_of(args.x)),
+          dy(place, place.row_of(args.dy)),
+          gate(place, C::kGated ? place.row_of(args.gate) : nullptr),
+          addend(place, C::kHasAddend ? place.row_of(args.addend) : nullptr),
+          pivot(C::kCentered && place.columns ? *x.start : typename C::T{}) {}
+};
+
+template <class C>
+INLINE void backward_row(const BackwardArgs<C>& args, const Inputs<C>& inputs, bool is_first_row,
                          ColumnSums<C>& weight_sums, ColumnSums<C>& bias_sums) {
-    using T = typename C::T;
     constexpr int kWidth = C::kWidth;
-    const Row<C, T> x(place, place.row_of(args.x)), dy(place, place.row_of(args.dy));
-    const Row<C, typename C::Gate> gate(place, C::kGated ? place.row_of(args.gate) : nullptr);
-    const Row<C, T> addend(place, C::kHasAddend ? place.row_of(args.addend) : nullptr);
+    const auto& place = inputs.place;
+    const auto &x = inputs.x, &dy = inputs.dy, &addend = inputs.addend;
+    const auto& gate = inputs.gate;
     const auto weights_at = [&](int column) {
         Pack<typename C::Weight, kWidth> weights = {};
         UNROLLED_FOR (int i = 0; i < kWidth; i++) weights.set(i, 1.f);
@@ -79,9 +115,7 @@ INLINE void backward_row(const BackwardArgs<C>& args, const Place<C>& place, boo
     };
     const float share = 1.f / args.rows.columns;
 
-    // As in layer.cuh, the mean is relative to one of the row's values, so a common offset costs no
-    // precision.
-    const float pivot = C::kCentered && place.columns ? convert<float>(*x.start) : 0.f;
+    const float pivot = C::kCentered ? convert<float>(inputs.pivot) : 0.f;
     float mean = 0.f;
     if constexpr (C::kCentered) {
         const float total = place.sum([&](int pack, int column) {
@@ -104,9 +138,12 @@ INLINE void backward_row(const BackwardArgs<C>& args, const Place<C>& place, boo
             total_u += u;
         }
     });
-    const float factor = ptx::reciprocal_root(group_sum<C::kRowThreads>(squares) * share + args.eps);
-    const float mean_uh = group_sum<C::kRowThreads>(products) * share * factor;
-    const float mean_u = C::kCentered ? group_sum<C::kRowThreads>(total_u) * share : 0.f;
+    float totals[2 + C::kCentered] = {squares, products};
+    if constexpr (C::kCentered) totals[2] = total_u;
+    group_sums<C::kRowThreads>(totals);
+    const float factor = ptx::reciprocal_root(totals[0] * share + args.eps);
+    const float mean_uh = totals[1] * share * factor;
+    const float mean_u = C::kCentered ? totals[1 + C::kCentered] * share : 0.f;
 
     place.for_each_pack([&](int pack, int column) {
         const auto xs = x.at(pack, column), dys = dy.at(pack, column);
@@ -135,32 +172,18 @@ INLINE void backward_row(const BackwardArgs<C>& args, const Place<C>& place, boo
     });
 }
 
-// Memory stays busy with the next row while this one's sums go through their barriers.
-template <class C>
-INLINE void prefetch_row(const BackwardArgs<C>& args, const Place<C>& place) {
-    constexpr int kLineValues = ptx::kCacheLineBytes / sizeof(typename C::T);
-#pragma unroll 1
-    for (int column = threadIdx.x % C::kRowThreads * kLineValues; column < place.columns;
-         column += C::kRowThreads * kLineValues) {
-        ptx::prefetch_to_l2(place.row_of(args.x) + column);
-        ptx::prefetch_to_l2(place.row_of(args.dy) + column);
-        if constexpr (C::kGated) ptx::prefetch_to_l2(place.row_of(args.gate) + column);
-        if constexpr (C::kHasAddend) ptx::prefetch_to_l2(place.row_of(args.addend) + column);
-    }
-}
-
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     backward(const __grid_constant__ BackwardArgs<C> args) {
     static_assert(!(C::kCentered && C::kGated));
     ColumnSums<C> weight_sums(args.weight_sums), bias_sums(args.bias_sums);
     ptx::wait_for_previous_launch();
+    Inputs<C> next(args, C::kLoadsAhead ? 0 : args.turns);
 #pragma unroll 1
     for (int turn = 0; turn < args.turns; turn++) {
-        if (C::kPrefetch && turn + 1 < args.turns)
-            prefetch_row(args, Place<C>(args.rows, (turn + 1) * gridDim.x + blockIdx.x));
-        backward_row(args, Place<C>(args.rows, turn * gridDim.x + blockIdx.x), turn == 0, weight_sums,
-                     bias_sums);
+        const Inputs<C> inputs = C::kLoadsAhead ? next : Inputs<C>(args, turn);
+        if constexpr (C::kLoadsAhead) next = Inputs<C>(args, turn + 1);
+        backward_row(args, inputs, turn == 0, weight_sums, bias_sums);
     }
     weight_sums.store(args.rows.columns);
     if constexpr (C::kCentered) bias_sums.store(args.rows.columns);

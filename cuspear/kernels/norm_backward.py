@@ -2,8 +2,9 @@
 
 import contextlib
 from dataclasses import replace
+from typing import NamedTuple
 
-from cuspear.dtypes import F32, DType
+from cuspear.dtypes import F32
 from cuspear.kernels.copy import staged_output
 from cuspear.kernels.gemm.product import ACTIVATION_TYPES
 from cuspear.kernels.rows import MAX_ROW_THREADS, RowLayout
@@ -13,7 +14,16 @@ from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
 from cuspear.runtime.tensor import Tensor
 
 SMS = 128  # Fixed, so that the order of the weight's sum does not depend on the card.
-THREADS_PER_SM = 512  # Each may then have 128 registers.
+MIN_TURNS = 2  # Rows for each group of threads once every SM has work, since each block leaves a row of sums.
+REGISTERS = 65536  # Of an SM.
+OTHER_REGISTERS = 52  # Of a thread, beside its part of the rows and of their sums.
+MAX_PACKS = 12
+
+
+class _Schedule(NamedTuple):
+    layout: RowLayout
+    blocks_per_sm: int
+    loads_ahead: bool
 
 
 def plan_norm_backward(
@@ -40,9 +50,8 @@ def plan_norm_backward(
         for total in filter(None, totals.values()):
             plan_sum_rows(plan, total, plan.empty((0, columns), F32))
         return
-    layout = _layout(columns, x.dtype, is_plain=not (gate or centered))
-    # With x and dy alone, the threads of an SM have too few bytes in flight to keep memory busy.
-    prefetches = not (gate or addend)
+    inputs = [tensor for tensor in (x, dy, gate, addend) if tensor]
+    layout, blocks_per_sm, loads_ahead = _schedule(inputs, sums=1 + centered)
     dgate = dgate or new_dgate
     with staged_output(plan, dgate, layout.is_writable) if dgate else contextlib.nullcontext() as dgate:
         named = {"x": x, "dy": dy, "addend": addend, "gate": gate, "dx": dx, "dgate": dgate}
@@ -52,12 +61,11 @@ def plan_norm_backward(
         weight = layout.readable(plan, weight) if weight else Tensor.absent(1, x.dtype)
 
         geometry, rows = layout.cover(views["x"])
-        blocks_per_sm = THREADS_PER_SM // layout.threads
-        turns = ceil_div(geometry["grid"], SMS * blocks_per_sm)
+        turns = max(ceil_div(geometry["grid"], SMS * blocks_per_sm), min(geometry["grid"] // SMS, MIN_TURNS))
         blocks = ceil_div(geometry["grid"], turns)
-        parts = (blocks * layout.threads // layout.row_threads, columns)
         sums = {
-            name: plan.empty(parts, F32) if total else Tensor.absent(2, F32) for name, total in totals.items()
+            name: plan.empty((blocks, columns), F32) if total else Tensor.absent(2, F32)
+            for name, total in totals.items()
         }
         kernel = Kernel(
             "norm/backward.cuh",
@@ -69,7 +77,7 @@ def plan_norm_backward(
             kGated=gate is not None,
             Activation=ACTIVATION_TYPES[gate_activation if gate else None],
             kHasAddend=addend is not None,
-            kPrefetch=prefetches,
+            kLoadsAhead=loads_ahead,
             kBlocksPerSm=blocks_per_sm,
             **layout.options(),
         )
@@ -91,11 +99,22 @@ def plan_norm_backward(
         plan_row_sums(plan, list(wanted.values()), [sums[name] for name in wanted])
 
 
-def _layout(columns: int, dtype: DType, is_plain: bool) -> RowLayout:
-    """Fewer packs for each thread than in the forward pass, since it holds several arrays and their sums."""
-    layout = RowLayout.of(columns, dtype)
-    count = columns // layout.width
-    row_threads = min(next_power_of_two(ceil_div(count, 3)), MAX_ROW_THREADS)
-    return replace(
-        layout, row_threads=row_threads, packs=min(ceil_div(count, row_threads), 4 if is_plain else 3)
-    )
+def _schedule(inputs: list[Tensor], sums: int) -> _Schedule:
+    """What the registers allow, for a row of each of `inputs` and `sums` rows of floats."""
+    layout = RowLayout.of(inputs[0].shape[-1], inputs[0].dtype)
+    loaded = sum(ceil_div(layout.width * x.dtype.itemsize, 4) for x in inputs)
+
+    def most_packs(threads_per_sm: int, rows: int) -> int:
+        spare = REGISTERS // threads_per_sm - OTHER_REGISTERS
+        return min(spare // (sums * layout.width + rows * loaded + 1), MAX_PACKS)
+
+    count = layout.columns // layout.width
+    wanted = min(max(most_packs(512, rows=2), 3), most_packs(512, rows=1))
+    row_threads = min(next_power_of_two(ceil_div(count, wanted)), MAX_ROW_THREADS)
+    packs = min(ceil_div(count, row_threads), most_packs(512, rows=1))
+    layout = replace(layout, row_threads=row_threads, packs=packs)
+    # Loading a row ahead is worth a quarter of the threads.
+    for threads in (512, 384):
+        if threads % layout.threads == 0 and packs <= most_packs(threads, rows=2):
+            return _Schedule(layout, threads // layout.threads, loads_ahead=True)
+    return _Schedule(layout, 512 // layout.threads, loads_ahead=False)

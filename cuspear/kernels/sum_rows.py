@@ -9,7 +9,7 @@ from cuspear.runtime.tensor import Tensor
 
 THREADS = 256
 ROWS_PER_GROUP = 256  # Fixed, so that the order of the sum does not depend on the card.
-MAX_GROUPS = 512
+MAX_GROUPS = 1024  # Also the most rows that one launch sums.
 
 
 def plan_sum_rows(plan: Plan, target: Tensor, source: Tensor) -> None:
@@ -18,11 +18,11 @@ def plan_sum_rows(plan: Plan, target: Tensor, source: Tensor) -> None:
 
 
 def plan_row_sums(plan: Plan, targets: list[Tensor], sources: list[Tensor]) -> None:
-    """The same for one or two arrays of one shape and type, in the same launches."""
-    rows, columns = sources[0].shape
-    groups = min(ceil_div(rows, ROWS_PER_GROUP), MAX_GROUPS)
-    if groups > 1:
-        partials = [plan.empty((groups, columns), F32) for _ in sources]
+    """The same for one or two arrays of one type and as many rows, in the same launches."""
+    rows = sources[0].shape[0]
+    if rows > MAX_GROUPS:
+        groups = min(ceil_div(rows, ROWS_PER_GROUP), MAX_GROUPS)
+        partials = [plan.empty((groups, x.shape[1]), F32) for x in sources]
         _sum_groups(plan, partials, sources)
         sources = partials
     _sum_groups(plan, [target[None] for target in targets], sources)
@@ -30,9 +30,9 @@ def plan_row_sums(plan: Plan, targets: list[Tensor], sources: list[Tensor]) -> N
 
 def _sum_groups(plan: Plan, targets: list[Tensor], sources: list[Tensor]) -> None:
     target, source = targets[0], sources[0]
-    rows, columns = source.shape
-    width = math.gcd(columns, *(x.vector_width() for x in sources))
-    thread_rows = 1 if rows < 16 else 16
+    rows, columns = source.shape[0], [x.shape[1] for x in sources]
+    width = math.gcd(*columns, *(x.vector_width() for x in sources))
+    thread_rows = 1 if rows < 16 else 64 if 128 < rows <= MAX_GROUPS else 16
     thread_columns = THREADS // thread_rows
     plan.launch(
         Kernel(
@@ -44,11 +44,10 @@ def _sum_groups(plan: Plan, targets: list[Tensor], sources: list[Tensor]) -> Non
             kColumns=thread_columns,
             kRows=thread_rows,
         ),
-        grid=(ceil_div(columns, width * thread_columns), target.shape[0], len(sources)),
+        grid=(ceil_div(max(columns), width * thread_columns), target.shape[0], len(sources)),
         block=(thread_columns, thread_rows),
-        first={"target": target, "source": source},
-        second={"target": targets[-1], "source": sources[-1]},
+        first={"target": target, "source": source, "columns": columns[0]},
+        second={"target": targets[-1], "source": sources[-1], "columns": columns[-1]},
         rows=rows,
-        columns=columns,
         rows_per_group=ceil_div(rows, target.shape[0]),
     )
