@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(C::kThreads) backward(const __grid_constant__ 
     constexpr int kWidth = C::kWidth;
     ptx::wait_for_previous_launch();
     const Row<C> row(args.problem);
-    const float peak = *args.softmax.at(blockIdx.x, 0), sum = *args.softmax.at(blockIdx.x, 1);
+    if (!row.exists) return;
+    const float peak = *args.softmax.at(row.index, 0), sum = *args.softmax.at(row.index, 1);
     const float share = args.scale * (args.dloss ? *args.dloss.data : 1.f) / *args.count.data;
     const float weight = row.is_ignored ? 0.f : row.target < 0 ? quiet_nan() : share, factor = weight / sum;
     const auto gradient = [&](float logit, bool is_target) {
@@ -31,10 +32,10 @@ __global__ void __launch_bounds__(C::kThreads) backward(const __grid_constant__ 
     };
 
     auto* dlogits = args.dlogits.at(row.outer, row.inner);
-    if (const int column = row.edge(); column >= 0) {
+    row.for_each_edge([&](int column) {
         const float logit = row.is_ignored ? peak : convert<float>(row.logits[column]);
         dlogits[column] = convert<typename C::T>(gradient(logit, column == row.target));
-    }
+    });
     row.for_each_batch([&](const auto& packs, int column) {
         UNROLLED_FOR (const auto& pack : packs) {
             float results[kWidth];

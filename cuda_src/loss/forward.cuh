@@ -13,17 +13,20 @@ template <class C>
 struct ForwardArgs {
     Problem<C> problem;
     View<float, 2> softmax;  // [row, (peak, sum)], for the backward pass.
-    View<float, 2> terms;    // [row, (loss, 1)], or zeros for a row that is ignored.
+    View<float, 2> terms;    // [thread block, (loss, count)], summed over its rows that are not ignored.
 };
 
+// As group_sum.
 template <int kThreads>
-INLINE float block_max(float value) {
-    __shared__ float peaks[kThreads / kWarpSize];
-    UNROLLED_FOR (int distance = kWarpSize / 2; distance > 0; distance /= 2)
+INLINE float group_max(float value) {
+    UNROLLED_FOR (int distance = min(kThreads, kWarpSize) / 2; distance > 0; distance /= 2)
         value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, distance));
-    if (threadIdx.x % kWarpSize == 0) peaks[threadIdx.x / kWarpSize] = value;
-    __syncthreads();
-    UNROLLED_FOR (float peak : peaks) value = fmaxf(value, peak);
+    if constexpr (kThreads > kWarpSize) {
+        __shared__ float peaks[kThreads / kWarpSize];
+        if (threadIdx.x % kWarpSize == 0) peaks[threadIdx.x / kWarpSize] = value;
+        __syncthreads();
+        UNROLLED_FOR (float peak : peaks) value = fmaxf(value, peak);
+    }
     return value;
 }
 
@@ -34,11 +37,11 @@ __global__ void __launch_bounds__(C::kThreads) forward(const __grid_constant__ F
     const float chosen = row.target < 0 ? quiet_nan() : convert<float>(row.logits[row.target]);
 
     float peak = -3.4028235e38f, sum = 0.f;
-    if (row.edge() >= 0) {
-        const float logit = convert<float>(row.logits[row.edge()]);
+    row.for_each_edge([&](int column) {
+        const float logit = convert<float>(row.logits[column]), earlier_peak = peak;
         peak = fmaxf(peak, logit);
-        sum = exp_below(peak, logit);
-    }
+        sum = fmaf(sum, exp_below(peak, earlier_peak), exp_below(peak, logit));
+    });
     row.for_each_batch([&](const auto& packs, int) {
         const float earlier_peak = peak;
         UNROLLED_FOR (const auto& pack : packs) {
@@ -50,14 +53,17 @@ __global__ void __launch_bounds__(C::kThreads) forward(const __grid_constant__ F
         }
         sum = fmaf(sum, exp_below(peak, earlier_peak), added);
     });
-    const float row_peak = block_max<C::kThreads>(peak);
-    sum = group_sum<C::kThreads>(sum * exp_below(row_peak, peak));
+    const float row_peak = group_max<C::kRowThreads>(peak);
+    sum = group_sum<C::kRowThreads>(sum * exp_below(row_peak, peak));
 
-    if (threadIdx.x > 0) return;
-    *args.softmax.at(blockIdx.x, 0) = row.is_ignored ? 0.f : row_peak;
-    *args.softmax.at(blockIdx.x, 1) = row.is_ignored ? 1.f : sum;
-    *args.terms.at(blockIdx.x, 0) = row.is_ignored ? 0.f : row_peak - chosen + logf(sum);
-    *args.terms.at(blockIdx.x, 1) = row.is_ignored ? 0.f : 1.f;
+    if (row.thread() == 0 && row.exists) {
+        *args.softmax.at(row.index, 0) = row.is_ignored ? 0.f : row_peak;
+        *args.softmax.at(row.index, 1) = row.is_ignored ? 1.f : sum;
+    }
+    float terms[2] = {};
+    if (row.thread() == 0 && !row.is_ignored) terms[0] = row_peak - chosen + logf(sum), terms[1] = 1.f;
+    if constexpr (C::kRowThreads < C::kThreads) group_sums<C::kThreads>(terms);
+    if (threadIdx.x == 0) store_run<2>(args.terms.at(blockIdx.x), terms);
 }
 
 }  // namespace cuspear::loss

@@ -8,8 +8,8 @@ namespace cuspear::loss {
 
 struct MeanArgs {
     View<float, 1> loss, count;
-    View<const float, 2> terms;  // [row, (loss, 1 if it counts)]
-    int rows;
+    View<const float, 2> terms;  // [part, (loss, the rows that count)]
+    int parts;
 };
 
 template <class C>
@@ -17,8 +17,8 @@ __global__ void __launch_bounds__(C::kThreads) mean(const __grid_constant__ Mean
     ptx::wait_for_previous_launch();
     float total = 0.f, count = 0.f;
 #pragma unroll 8
-    for (i64 row = threadIdx.x; row < args.rows; row += C::kThreads) {
-        const auto term = Pack<float, 2>::load(args.terms.at(row));
+    for (i64 part = threadIdx.x; part < args.parts; part += C::kThreads) {
+        const auto term = Pack<float, 2>::load(args.terms.at(part));
         total += term[0];
         count += term[1];
     }

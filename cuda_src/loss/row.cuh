@@ -1,9 +1,10 @@
-// One row of logits, shared by a block.
+// One row of logits, shared by kRowThreads neighbouring threads.
 //
 // A row may start anywhere, as with a vocabulary of 50257: its middle is read in aligned packs, and the few
 // values on either side one at a time.
 //
-// Options: T; Target, an integer type; kWidth, the values in a pack; kThreads.
+// Options: T; Target, an integer type; kWidth, the values in a pack; kRowThreads, which are the
+// kThreads of a block or fit in a warp.
 #pragma once
 #include "common/activation.cuh"
 #include "common/divisor.cuh"
@@ -18,37 +19,44 @@ struct Problem {
     View<const typename C::T, 3> logits;  // [outer, inner, class]
     View<const typename C::Target, 2> targets;
     Divisor inner;
-    int classes, ignore_index;
+    int rows, classes, ignore_index;
 };
 
 template <class C>
 struct Row {
     using T = typename C::T;
     using Values = Pack<T, C::kWidth>;
-    static constexpr int kStride = C::kThreads * C::kWidth;
-    static_assert(C::kThreads >= 2 * C::kWidth);
+    static constexpr int kStride = C::kRowThreads * C::kWidth;
 
-    int outer, inner;
+    int index, outer, inner;
+    bool exists;  // Past the last row, threads stay for the sums, and see an ignored row of no classes.
     const T* logits;
     int classes;
     int begin, end;  // Of the packs.
     bool is_ignored;
     int target;  // -1 if it names no class.
 
-    INLINE explicit Row(const Problem<C>& problem) : outer(blockIdx.x), classes(problem.classes) {
+    static INLINE int thread() { return threadIdx.x % C::kRowThreads; }
+
+    INLINE explicit Row(const Problem<C>& problem) {
+        outer = index = blockIdx.x * (C::kThreads / C::kRowThreads) + threadIdx.x / C::kRowThreads;
+        exists = index < problem.rows;
+        classes = exists ? problem.classes : 0;
         inner = problem.inner.split_off(outer);
         logits = problem.logits.at(outer, inner);
         begin = min(int(-(u64(logits) / sizeof(T)) % C::kWidth), classes);
         end = classes - (classes - begin) % C::kWidth;
-        const i64 given = *problem.targets.at(outer, inner);
+        const i64 given = exists ? i64(*problem.targets.at(outer, inner)) : problem.ignore_index;
         is_ignored = given == problem.ignore_index;
         target = given >= 0 && given < classes ? int(given) : -1;
     }
 
-    // The class outside the packs that falls to this thread, or -1.
-    INLINE int edge() const {
-        const int column = threadIdx.x < begin ? threadIdx.x : end + threadIdx.x - begin;
-        return column < classes ? column : -1;
+    // Calls visit(column) for each class outside the packs that falls to this thread.
+    template <class Visit>
+    INLINE void for_each_edge(Visit visit) const {
+#pragma unroll 1
+        for (int i = thread(); i < begin + classes - end; i += C::kRowThreads)
+            visit(i < begin ? i : end + i - begin);
     }
 
     // Calls visit(packs, column) for each batch of this thread's packs, which lie kStride apart from
@@ -58,7 +66,7 @@ struct Row {
         Values nothing = {};
         UNROLLED_FOR (int i = 0; i < C::kWidth; i++) nothing.set(i, __uint_as_float(0xff800000));
         const int readable = is_ignored ? 0 : end;
-        for (int column = begin + threadIdx.x * C::kWidth; column < end; column += kPacksInFlight * kStride) {
+        for (int column = begin + thread() * C::kWidth; column < end; column += kPacksInFlight * kStride) {
             Values packs[kPacksInFlight];
             UNROLLED_FOR (int i = 0; i < kPacksInFlight; i++) {
                 packs[i] = nothing;

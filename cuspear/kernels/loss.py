@@ -7,11 +7,13 @@ from cuspear.dtypes import F32
 from cuspear.kernels.copy import converted, staged_input
 from cuspear.kernels.divisor import divisor
 from cuspear.runtime.kernel import Kernel
-from cuspear.runtime.plan import Plan, next_power_of_two
+from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
 from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 
-MAX_SIDE = 2**31 - 2**14  # Rows and classes are ints, and reach to the end of a block's last batch of packs.
-MIN_THREADS, MAX_THREADS = 32, 256
+MAX_SIDE = 2**31 - 2**15  # Rows and classes are ints, and reach to the end of a block's last batch of packs.
+THREADS = 256  # Of a block that holds several rows, and the most for one row among many.
+MIN_ROW_THREADS, MAX_ROW_THREADS = 2, 1024
+FEW_ROWS = 256  # Up to this many, rows take more threads each, so that enough loads are in flight.
 PACKS_PER_THREAD = 4  # Of a short row.
 MEAN_THREADS = 1024
 
@@ -26,10 +28,12 @@ def plan_cross_entropy(
     targets: Tensor,
     ignore_index: int,
 ) -> None:
-    terms = plan.empty(softmax.shape, F32)
+    terms = plan.empty((0, 2), F32)
     if targets.size:
         problem = _problem(plan, logits, targets, ignore_index)
-        _launch_rows(plan, "forward", VECTOR_BYTES, problem, softmax=softmax, terms=terms)
+        kernel, geometry = _cover("forward", VECTOR_BYTES, problem)
+        terms = plan.empty((geometry["grid"], 2), F32)
+        plan.launch(kernel, **geometry, problem=problem, softmax=softmax, terms=terms)
     plan.launch(
         Kernel("loss/mean.cuh", "loss::mean", kThreads=MEAN_THREADS),
         grid=1,
@@ -37,7 +41,7 @@ def plan_cross_entropy(
         loss=loss[None],
         count=count[None],
         terms=terms,
-        rows=targets.size,
+        parts=terms.shape[0],
     )
 
 
@@ -61,11 +65,12 @@ def plan_cross_entropy_backward(
     dlogits = dlogits.reshape(*logits.shape)
     # The widest access for which the two start each row equally far from a boundary.
     drifts = [(a - b) * logits.dtype.itemsize for a, b in zip(logits.strides, dlogits.strides, strict=True)]
-    _launch_rows(
-        plan,
-        "backward",
-        math.gcd(VECTOR_BYTES, logits.misalignment + logits.offset, *drifts),
-        problem,
+    pack_bytes = math.gcd(VECTOR_BYTES, logits.misalignment + logits.offset, *drifts)
+    kernel, geometry = _cover("backward", pack_bytes, problem)
+    plan.launch(
+        kernel,
+        **geometry,
+        problem=problem,
         dlogits=dlogits,
         softmax=softmax,
         count=count[None],
@@ -86,16 +91,21 @@ def _problem(plan: Plan, logits: Tensor, targets: Tensor, ignore_index: int) -> 
         "logits": staged_input(plan, logits, fits).reshape(*rows, classes),
         "targets": staged_input(plan, targets[None], lambda x: x.can_reshape(*rows)).reshape(*rows),
         "inner": divisor(inner),
+        "rows": targets.size,
         "classes": classes,
         "ignore_index": int(ignore_index),
     }
 
 
-def _launch_rows(plan: Plan, name: str, pack_bytes: int, problem: dict[str, Any], **others: Any) -> None:
-    logits, targets = problem["logits"], problem["targets"]
+def _cover(name: str, pack_bytes: int, problem: dict[str, Any]) -> tuple[Kernel, dict[str, Any]]:
+    """The kernel of that name, with its grid and block."""
+    logits, rows = problem["logits"], problem["rows"]
     width = pack_bytes // logits.dtype.itemsize
     wanted = next_power_of_two(logits.shape[-1] // (width * PACKS_PER_THREAD))
-    threads = min(max(wanted, MIN_THREADS), MAX_THREADS)
-    options = {"T": logits.dtype, "Target": targets.dtype, "kWidth": width, "kThreads": threads}
-    kernel = Kernel(f"loss/{name}.cuh", f"loss::{name}", **options)
-    plan.launch(kernel, grid=targets.size, block=threads, problem=problem, **others)
+    row_threads = min(max(wanted, MIN_ROW_THREADS), MAX_ROW_THREADS if rows <= FEW_ROWS else THREADS)
+    threads = THREADS if row_threads <= 32 else row_threads
+    types = {"T": logits.dtype, "Target": problem["targets"].dtype}
+    kernel = Kernel(
+        f"loss/{name}.cuh", f"loss::{name}", **types, kWidth=width, kRowThreads=row_threads, kThreads=threads
+    )
+    return kernel, {"grid": ceil_div(rows, threads // row_threads), "block": threads}

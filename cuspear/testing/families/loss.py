@@ -62,6 +62,7 @@ FAMILY = Family(
         _case(BF16, (9, 8257)),
         _case(BF16, (2, 40, 256), I64),
         _case(BF16, (2, 7, 257), I64, shifted=True),
+        _case(BF16, (259, 9001)),
         _case(F16, (1100, 3)),
         _case(F32, (2, 3, 5, 1001)),
     ],
