@@ -30,8 +30,8 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
     const Cell<C, true> cell(args.patches, args.sequences);
     const Block& block = cell.block;
 
-    Tile<typename C::Gate, 1, C::kTimeMajor> a;
-    Tile<typename C::T, C::kChannels, C::kTimeMajor> inputs, gradients;  // u; dy, then du.
+    Tile<C, typename C::Gate, 1> a;
+    Tile<C, typename C::T, C::kChannels> inputs, gradients;  // u; dy, then du.
     a.load(place(args.a, block, cell.head, 0), block.read);
     inputs.load(place(args.u, block, cell.head, cell.channel), block.read.only_if(!cell.is_halo_below));
     gradients.load(place(args.dy, block, cell.head, cell.channel), block.read.only_if(!cell.is_halo_above));
@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
     const auto dy = [&](int t, int c) { return gradients(t, c); };
 
     BackwardScan<C::kChannels> scan;
-    scan.first_pass(gates, u, dy);
+    scan.sum_inputs(gates, u);
+    scan.sum_gradients(gates, dy);
     local_sums.publish(scan.w);
     local_gradients.publish(scan.p);
     __syncthreads();
@@ -48,13 +49,13 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
     scan.second_pass(block, args.passes, local_sums.of_row(threadIdx.y - 1),
                      local_gradients.of_row(threadIdx.y + 1), gates, u, dy,
                      [&](int t, int c, float, float du) { gradients.set(t, c, du); });
-    gradients.store(place(args.du, block, cell.head, cell.channel), block.written);
+    cell.store(gradients, args.du, cell.channel);
 
     scan.template sum_da<C::kLanes>();
-    Tile<typename C::GateGradient, 1, C::kTimeMajor> da;
+    Tile<C, typename C::GateGradient, 1> da;
     UNROLLED_FOR (int t = 0; t < kSteps; t++) da.set(t, 0, scan.da[t]);
     const int part = cell.channel / (C::kChannels * C::kLanes);
-    da.store(place(args.da, block, cell.head, part), block.written.only_if(threadIdx.x % C::kLanes == 0));
+    cell.store(da, args.da, part, threadIdx.x % C::kLanes == 0);
 }
 
 }  // namespace cuspear::swr

@@ -30,6 +30,7 @@ struct Block {
     int token;      // Of step 0, which lies before the first token when a sequence resumes inside a block.
     Steps read;     // The steps that hold this sequence's tokens.
     Steps written;  // The same, or tokens past the last packed sequence: unread, so their results are 0.
+    Steps before;   // What the sequence's previous block writes.
     bool opens, closes;  // Whether this is the sequence's first block in this call; its last.
 };
 
@@ -62,6 +63,7 @@ struct Sequences {
         block.token = begin - phase + index * kSteps;
         block.written = Steps::between(begin - block.token, end - block.token);
         block.read = block.written.only_if(is_real);
+        block.before = Steps::between(begin - block.token + kSteps, kSteps).only_if(index > 0);
         block.opens = index == 0;
         block.closes = end - block.token <= kSteps;
         return block;

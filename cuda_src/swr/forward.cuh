@@ -1,6 +1,7 @@
 // y = swr(a, u). Each thread loads its whole tile at once and keeps it in registers, so u is read once.
 //
-// Options: T, Gate; kTimeMajor, kChannels, kColumns, kRows (see patch.cuh); kResident thread blocks per SM.
+// Options: T, Gate; kTimeMajor, kShifted, kChannels, kColumns, kRows (see patch.cuh); kResident thread blocks
+// per SM.
 #pragma once
 #include "ptx/grid.cuh"
 #include "swr/patch.cuh"
@@ -28,8 +29,8 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
     const Cell<C, false> cell(args.patches, args.sequences);
     const Block& block = cell.block;
 
-    Tile<typename C::Gate, 1, C::kTimeMajor> a;
-    Tile<typename C::T, C::kChannels, C::kTimeMajor> values;  // u, then y.
+    Tile<C, typename C::Gate, 1> a;
+    Tile<C, typename C::T, C::kChannels> values;  // u, then y.
     a.load(place(args.a, block, cell.head, 0), block.read);
     values.load(place(args.u, block, cell.head, cell.channel), block.read);
     const Gates gates(block.read, [&](int t) { return a(t, 0); });
@@ -44,7 +45,7 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
 
     scan.second_pass(block, args.passes, local_sums.of_row(threadIdx.y - 1), gates, u,
                      [&](int t, int c, float y) { values.set(t, c, y); });
-    values.store(place(args.y, block, cell.head, cell.channel), block.written);
+    cell.store(values, args.y, cell.channel);
     if (!cell.is_halo()) scan.suspend(args.state, block, cell.head, cell.channel);
 }
 

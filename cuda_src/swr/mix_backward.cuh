@@ -2,10 +2,13 @@
 //
 //     dv = dz + du B      db = du v B (1 - B)      dc = dz y      da = dA A (1 - A)
 //
-// A column belongs to a group, and walks the group's heads to sum their db and dc in registers.
+// A column belongs to a group, and walks the group's heads to sum their db and dc in registers. The halo
+// above needs only b and v, and the one below only c and dz, so the first row of threads serves as both.
+//
 // Options: as in backward.cuh, without Gate; kGrouped, if a group has several heads.
 #pragma once
 #include "swr/mix.cuh"
+#include "swr/spread_gates.cuh"
 
 namespace cuspear::swr {
 
@@ -21,71 +24,84 @@ struct MixBackwardArgs {
     int heads_per_group, passes;
 };
 
+// Each thread's B. In registers it would leave an SM too few warps to keep memory busy, and `volatile` stops
+// the compiler from holding it there after all.
 template <class C>
-__global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
+struct InputGates {
+    volatile float values[kSteps][C::kChannels][C::kRows - 1][C::kColumns];
+
+    INLINE void fill(const TokenMajorTile<typename C::T, C::kChannels>& b) {
+        UNROLLED_FOR (int t = 0; t < kSteps; t++) {
+            UNROLLED_FOR (int i = 0; i < C::kChannels; i++)
+                values[t][i][threadIdx.y][threadIdx.x] = sigmoid(b(t, i));
+        }
+    }
+    INLINE float operator()(int t, int i) const { return values[t][i][threadIdx.y][threadIdx.x]; }
+};
+
+template <class C>
+__global__ void __launch_bounds__(C::kColumns*(C::kRows - 1), C::kResident)
     mix_backward(const __grid_constant__ MixBackwardArgs<C> args) {
-    using Values = TokenMajorTile<typename C::T, C::kChannels>;
-    static_assert(C::kColumns % C::kLanes == 0 && C::kColumns * C::kRows % kWarpSize == 0);
+    using T = typename C::T;
+    using Values = TokenMajorTile<T, C::kChannels>;
+    static_assert(C::kColumns % C::kLanes == 0 && C::kColumns * (C::kRows - 1) % kWarpSize == 0);
     __shared__ Exchange<C> local_sums, local_gradients;
+    __shared__ InputGates<C> input_gates;
     ptx::wait_for_previous_launch();
     const Cell<C, true> cell(args.patches, args.sequences);
-    const Block& block = cell.block;
-    const Steps input_steps = block.read.only_if(!cell.is_halo_below);
-    const Steps gradient_steps = block.read.only_if(!cell.is_halo_above);
+    const int gradient_row = cell.is_halo() ? C::kRows - 1 : threadIdx.y;
+    const auto gradient_cell =
+        cell.is_halo() ? Cell<C, true>(args.patches, args.sequences, gradient_row) : cell;
+    const Block &block = cell.block, &gradient_block = gradient_cell.block;
     const int group = cell.head, group_heads = C::kGrouped ? args.heads_per_group : 1;
-
-    Values b, c, db, dc;
-    b.load(place(args.projected.b, block, group, cell.channel), input_steps);
-    c.load(place(args.projected.c, block, group, cell.channel), gradient_steps);
-    TokenMajorTile<float, C::kChannels> db_sum, dc_sum;
+    TokenMajorTile<float, C::kChannels> db, dc;  // If kGrouped; otherwise they replace v and c at once.
 
     for (int member = 0; member < group_heads; member++) {
         const int head = group * group_heads + member;
-        TokenMajorTile<typename C::T, 1> a;
-        Values v, gradients;  // dz, then dv.
-        a.load(place(args.projected.a, block, head, 0), block.read);
-        v.load(place(args.projected.v, block, head, cell.channel), input_steps);
-        gradients.load(place(args.dz, block, head, cell.channel), gradient_steps);
-        const Gates gates(block.read, [&](int t) { return sigmoid(a(t, 0)); });
-        TokenMajorTile<float, C::kChannels> input_gates;
-        input_gates.fill([&](int t, int i) { return sigmoid(b(t, i)); });
+        Values b, c, v, gradients;  // dz, then dv.
+        if (member == 0) b.load(place(args.projected.b, block, group, cell.channel), block.read);
+        c.load(place(args.projected.c, gradient_block, group, cell.channel), gradient_block.read);
+        v.load(place(args.projected.v, block, head, cell.channel), block.read);
+        gradients.load(place(args.dz, gradient_block, head, cell.channel), gradient_block.read);
+        const SpreadGates<T, C::kLanes> a(place(args.projected.a, block, head, 0), cell.head_steps.read),
+            gradient_a(place(args.projected.a, gradient_block, head, 0), gradient_cell.head_steps.read);
+        if (member == 0) input_gates.fill(b);
         const auto u = [&](int t, int i) { return input_gates(t, i) * v(t, i); };
         const auto dy = [&](int t, int i) { return gradients(t, i) * c(t, i); };
 
         BackwardScan<C::kChannels> scan;
-        scan.first_pass(gates, u, dy);
+        scan.sum_gradients(gradient_a.gather(), dy);
+        const Gates gates = a.gather();
+        scan.sum_inputs(gates, u);
         if (member > 0) __syncthreads();  // The previous head's sums have been read.
         local_sums.publish(scan.w);
-        local_gradients.publish(scan.p);
+        local_gradients.publish(scan.p, gradient_row);
         __syncthreads();
+        if (C::kColumns >= kWarpSize && cell.is_halo()) continue;
 
         scan.second_pass(block, args.passes, local_sums.of_row(threadIdx.y - 1),
                          local_gradients.of_row(threadIdx.y + 1), gates, u, dy,
                          [&](int t, int i, float y, float du) {
                              const float gate = input_gates(t, i), dz = gradients(t, i);
-                             db_sum.set(t, i, db_sum(t, i) + du * u(t, i) * (1.f - gate));
-                             dc_sum.set(t, i, dc_sum(t, i) + dz * y);
-                             if constexpr (!C::kGrouped) {  // Rounding at once frees registers.
-                                 db.set(t, i, db_sum(t, i));
-                                 dc.set(t, i, dc_sum(t, i));
+                             const float db_term = du * (gate * v(t, i)) * (1.f - gate), dc_term = dz * y;
+                             if constexpr (C::kGrouped) {
+                                 db.set(t, i, db(t, i) + db_term);
+                                 dc.set(t, i, dc(t, i) + dc_term);
+                             } else {
+                                 v.set(t, i, db_term);
+                                 c.set(t, i, dc_term);
                              }
                              gradients.set(t, i, fmaf(du, gate, dz));
                          });
         gradients.store(place(args.dv, block, head, cell.channel), block.written);
-
-        scan.template sum_da<C::kLanes>();
-        TokenMajorTile<typename C::GateGradient, 1> da;
-        da.fill([&](int t, int) { return scan.da[t] * gates.a[t] * (1.f - gates.a[t]); });
+        if (member == group_heads - 1) {
+            if constexpr (C::kGrouped) v.fill(db), c.fill(dc);
+            v.store(place(args.db, block, group, cell.channel), block.written);
+            c.store(place(args.dc, block, group, cell.channel), block.written);
+        }
         const int part = cell.channel / (C::kChannels * C::kLanes);
-        da.store(place(args.da, block, head, part), block.written.only_if(threadIdx.x % C::kLanes == 0));
+        a.store_gradient(scan.da, place(args.da, block, head, part), cell.head_steps.written);
     }
-
-    if constexpr (C::kGrouped) {
-        db.fill(db_sum);
-        dc.fill(dc_sum);
-    }
-    db.store(place(args.db, block, group, cell.channel), block.written);
-    dc.store(place(args.dc, block, group, cell.channel), block.written);
 }
 
 }  // namespace cuspear::swr

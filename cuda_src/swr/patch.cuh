@@ -3,7 +3,7 @@
 // and in a backward pass the last, is a halo: it repeats a block of the neighbouring patch, only for that
 // sum.
 #pragma once
-#include "swr/blocks.cuh"
+#include "swr/shifted_tile.cuh"
 
 namespace cuspear::swr {
 
@@ -16,31 +16,52 @@ struct Patches {
     int down_first;
 };
 
+template <class C, class T, int kChannels>
+using Tile = Either<C::kShifted, ShiftedTile<T, kChannels, C::kColumns * C::kRows>,
+                    Either<C::kTimeMajor, TimeMajorTile<T, kChannels>, TokenMajorTile<T, kChannels>>>;
+
 // One thread's work.
 template <class C, bool kBackward>
 struct Cell {
     int head, channel;
-    Block block;         // Empty for a thread with no work.
+    Block block;  // Empty for a thread with no work.
+    struct {
+        Steps read, written;
+    } head_steps;        // The block's steps, even in an idle column of a head.
     bool is_halo_above;  // It supplies w to the next row.
     bool is_halo_below;  // It supplies p to the previous row.
 
-    INLINE Cell(const Patches& patches, const Sequences& sequences) {
+    INLINE Cell(const Patches& patches, const Sequences& sequences, int row = threadIdx.y) {
         int slow = blockIdx.x;
         const int fast = patches.run.split_off(slow);
         const int across = patches.down_first ? slow : fast, down = patches.down_first ? fast : slow;
         head = across * C::kColumns + threadIdx.x;
         channel = patches.columns_per_head.split_off(head) * C::kChannels;
-        block = sequences.block_at(int(down * (C::kRows - 1 - kBackward) + threadIdx.y) - 1);
+        block = sequences.block_at(down * (C::kRows - 1 - kBackward) + row - 1);
 
-        is_halo_above = threadIdx.y == 0;
-        is_halo_below = kBackward && threadIdx.y == C::kRows - 1;
-        const bool exists = head < patches.heads && channel < patches.dim;
+        is_halo_above = row == 0;
+        is_halo_below = kBackward && row == C::kRows - 1;
         const bool is_needed = !(is_halo_above && block.closes) && !(is_halo_below && block.opens);
-        block.read = block.read.only_if(exists && is_needed);
-        block.written = block.written.only_if(exists && !is_halo());
+        head_steps.read = block.read.only_if(head < patches.heads && is_needed);
+        head_steps.written = block.written.only_if(head < patches.heads && !is_halo());
+        block.read = head_steps.read.only_if(channel < patches.dim);
+        block.written = head_steps.written.only_if(channel < patches.dim);
     }
 
     INLINE bool is_halo() const { return is_halo_above || is_halo_below; }
+
+    // Writes this thread's steps from `channel` on, if `wanted`. A time-major patch must call this together.
+    template <class Values, class T>
+    INLINE void store(const Values& tile, const View<T, 4>& view, int channel, bool wanted = true) const {
+        const Place<T> to = place(view, block, head, channel);
+        if constexpr (C::kShifted) {
+            const bool is_last_row = threadIdx.y == C::kRows - 1 - kBackward;
+            const Seams seams = {block.before.only_if(threadIdx.y > 1), !is_last_row && !block.closes};
+            tile.store(to, block.written.only_if(wanted), seams);
+        } else {
+            tile.store(to, block.written.only_if(wanted));
+        }
+    }
 };
 
 // A sum for each channel of each thread, in shared memory. A halo's outer neighbour is the halo itself.

@@ -78,8 +78,8 @@ struct ForwardScan {
 
 // From the last step to the first, with p the gradient of this block's y and q that of its w:
 //
-//     p += dy_t;   du_t = p + q;   da_t = sum over channels of (p y_{t-1} + q w_{t-1});   p *= a_t;   q *=
-//     a_t
+//     p += dy_t;   du_t = p + q;   da_t = sum over channels of (p y_{t-1} + q w_{t-1})
+//     p *= a_t;    q *= a_t
 //
 // p starts at 0, and q at the next block's final p. Nothing is divided by a gate, so gates may be 0.
 template <int kChannels>
@@ -87,14 +87,17 @@ struct BackwardScan {
     float w[kChannels] = {}, p[kChannels] = {};  // For the next block; for the previous one.
     float da[kSteps] = {};
 
-    template <class Input, class Gradient>
-    INLINE void first_pass(const Gates& gates, Input u, Gradient dy) {
+    // The two halves of the first pass, which leave w and p.
+    template <class Input>
+    INLINE void sum_inputs(const Gates& gates, Input u) {
         UNROLLED_FOR (int t = 0; t < kSteps; t++) {
-            const int back = kSteps - 1 - t;
-            UNROLLED_FOR (int c = 0; c < kChannels; c++) {
-                w[c] = fmaf(gates.a[t], w[c], u(t, c));
-                p[c] = gates.a[back] * (p[c] + dy(back, c));
-            }
+            UNROLLED_FOR (int c = 0; c < kChannels; c++) w[c] = fmaf(gates.a[t], w[c], u(t, c));
+        }
+    }
+    template <class Gradient>
+    INLINE void sum_gradients(const Gates& gates, Gradient dy) {
+        UNROLLED_FOR (int t = kSteps - 1; t >= 0; t--) {
+            UNROLLED_FOR (int c = 0; c < kChannels; c++) p[c] = gates.a[t] * (p[c] + dy(t, c));
         }
     }
 

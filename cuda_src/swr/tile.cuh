@@ -18,16 +18,11 @@ struct Place {
     INLINE void for_each_step(Steps steps, Visit visit) const {
         if (steps.whole()) [[likely]] {
             walk(visit);
-        } else {
-            for_some_steps(steps, visit);
+        } else if (!steps.empty()) {
+            walk([&](int t, T* at) {
+                if (steps.contains(t)) visit(t, at);
+            });
         }
-    }
-    template <class Visit>
-    INLINE void for_some_steps(Steps steps, Visit visit) const {
-        if (steps.empty()) return;
-        walk([&](int t, T* at) {
-            if (steps.contains(t)) visit(t, at);
-        });
     }
 
   private:
@@ -71,33 +66,25 @@ struct TokenMajorTile {
     }
 };
 
-// Steps are contiguous, so a whole, aligned block moves 16 bytes at a time. Any other goes step by step.
+// Steps are contiguous, and blocks are aligned to 16 bytes and either whole or empty. See also
+// shifted_tile.cuh.
 template <class T, int kChannels>
 struct TimeMajorTile {
     using Row = Pack<T, kSteps>;
     Row rows[kChannels] = {};
 
     INLINE void load(Place<const T> from, Steps steps) {
-        if (is_vectorized(from, steps)) [[likely]] {
-            UNROLLED_FOR (int c = 0; c < kChannels; c++)
-                rows[c] = Row::load(from.origin + c * from.channel_stride);
-        } else if (!steps.empty()) {
-            for_each_element(from, steps, [&](int t, int c, const T* at) { rows[c].set_raw(t, *at); });
-        }
+        if (steps.empty()) return;
+        UNROLLED_FOR (int c = 0; c < kChannels; c++)
+            rows[c] = Row::load(from.origin + c * from.channel_stride);
     }
     // By a whole warp.
     INLINE void store(Place<T> to, Steps steps) const {
-        const bool is_vector = is_vectorized(to, steps);
-        if constexpr (sizeof(Row) == 32) {
-            const u32 pair = 3u << (lane() & ~1u);
-            if ((__ballot_sync(kWholeWarp, is_vector) & pair) == pair) [[likely]]
-                return store_sectors(to, pair);
-        }
-        if (is_vector) {
-            UNROLLED_FOR (int c = 0; c < kChannels; c++) rows[c].store(to.origin + c * to.channel_stride);
-        } else if (!steps.empty()) {
-            for_each_element(to, steps, [&](int t, int c, T* at) { *at = rows[c].raw(t); });
-        }
+        const u32 pair = 3u << (lane() & ~1u);
+        if ((__ballot_sync(kWholeWarp, !steps.empty()) & pair) == pair) [[likely]]
+            return store_sectors(to, pair);
+        if (steps.empty()) return;
+        UNROLLED_FOR (int c = 0; c < kChannels; c++) rows[c].store(to.origin + c * to.channel_stride);
     }
     INLINE float operator()(int t, int c) const { return rows[c][t]; }
     INLINE void set(int t, int c, float value) { rows[c].set(t, value); }
@@ -105,40 +92,28 @@ struct TimeMajorTile {
   private:
     static INLINE u32 lane() { return (threadIdx.y * blockDim.x + threadIdx.x) % kWarpSize; }
 
-    // A row is one 32-byte sector, but a store moves 16. Two lanes trade halves, and write whole sectors.
+    // A sector has 32 bytes, but a store moves 16. Two lanes trade halves, and write whole sectors.
     INLINE void store_sectors(Place<T> to, u32 pair) const {
         const bool is_odd = lane() % 2;
         T* const theirs = reinterpret_cast<T*>(__shfl_xor_sync(pair, reinterpret_cast<u64>(to.origin), 1));
         __builtin_assume(__isGlobal(theirs));
+        constexpr int kHalf = 16 / sizeof(T);  // The steps in half a sector.
         UNROLLED_FOR (int c = 0; c < kChannels; c++) {
-            Pack<T, 8> of_even, of_odd;
-            UNROLLED_FOR (int i = 0; i < 4; i++) {
-                const u32 low = rows[c].words[i], high = rows[c].words[4 + i];
-                const u32 received = __shfl_xor_sync(pair, is_odd ? low : high, 1);
-                of_even.words[i] = is_odd ? received : low;
-                of_odd.words[i] = is_odd ? high : received;
+            UNROLLED_FOR (int sector = 0; sector < sizeof(Row) / 32; sector++) {
+                const u32* words = rows[c].words + 8 * sector;
+                Pack<T, kHalf> of_even, of_odd;
+                UNROLLED_FOR (int i = 0; i < 4; i++) {
+                    const u32 low = words[i], high = words[4 + i];
+                    const u32 received = __shfl_xor_sync(pair, is_odd ? low : high, 1);
+                    of_even.words[i] = is_odd ? received : low;
+                    of_odd.words[i] = is_odd ? high : received;
+                }
+                const i64 offset = c * to.channel_stride + (2 * sector + is_odd) * kHalf;
+                of_even.store((is_odd ? theirs : to.origin) + offset);
+                of_odd.store((is_odd ? to.origin : theirs) + offset);
             }
-            const i64 offset = c * to.channel_stride + 8 * is_odd;
-            of_even.store((is_odd ? theirs : to.origin) + offset);
-            of_odd.store((is_odd ? to.origin : theirs) + offset);
-        }
-    }
-
-    template <class U>
-    static INLINE bool is_vectorized(Place<U> at, Steps steps) {
-        const u64 offsets =
-            reinterpret_cast<u64>(at.origin) | (kChannels > 1 ? at.channel_stride * sizeof(T) : 0);
-        return steps.whole() && at.step_stride == 1 && offsets % 16 == 0;
-    }
-    template <class U, class Visit>
-    static INLINE void for_each_element(Place<U> at, Steps steps, Visit visit) {
-        UNROLLED_FOR (int c = 0; c < kChannels; c++, at.origin += at.channel_stride) {
-            at.for_some_steps(steps, [&](int t, U* element) { visit(t, c, element); });
         }
     }
 };
-
-template <class T, int kChannels, bool kTimeMajor>
-using Tile = Either<kTimeMajor, TimeMajorTile<T, kChannels>, TokenMajorTile<T, kChannels>>;
 
 }  // namespace cuspear::swr

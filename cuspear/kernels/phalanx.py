@@ -1,12 +1,14 @@
 """Plans for the middle of the Phalanx layer, which works on its packed projection."""
 
 import itertools
+from dataclasses import replace
 from typing import NamedTuple
 
 from cuspear.kernels.copy import empty_aligned
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.linear import plan_linear
 from cuspear.kernels.scan import STEPS, Patch, Sequences, in_parts, streaming
+from cuspear.kernels.scan_step import is_step, plan_step
 from cuspear.kernels.tiles import WARPGROUP, panel_map
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
@@ -15,10 +17,12 @@ from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import can_map
 
 MIX = Patch(channels=4, columns=16, rows=8, resident=3)
-MIX_BACKWARD = Patch(channels=2, columns=16, rows=16, resident=1, backward=True)
+MIX_BACKWARD = Patch(channels=2, columns=32, rows=9, resident=2, backward=True, joined_halos=True)
+ROOMY_MIX_BACKWARD = replace(MIX_BACKWARD, columns=16)  # Half the threads, each with twice the registers.
 
 # The fused kernel's tile: 8 slots of tokens by 64 channels, in clusters of 2.
 FUSED_SLOTS, FUSED_CHANNELS, FUSED_CLUSTER = 8, 64, 2
+MIX_IN_COLUMNS = 640  # What fusing saves takes as long as projecting about this many more columns.
 
 
 class Widths(NamedTuple):
@@ -55,7 +59,11 @@ def plan_mix(
         return
     heads, groups, dim = widths
     inputs, z = _slices(projected, widths), _by_head(z, dim)
-    patch = plan.target.pinned.get("mix", MIX).fitted(z, inputs["v"], inputs["b"], inputs["c"])
+    if is_step(z, sums, cu_seqlens):
+        v, b, c, a = inputs.values()
+        plan_step(plan, z, a=a, u=v, b=b, c=c, sums=sums, position=position, passes=passes)
+        return
+    patch = MIX.fitted(z, inputs["v"], inputs["b"], inputs["c"])
     sequences = Sequences.of(plan, z, cu_seqlens, position)
     with streaming(plan, sums, position, sequences) as state:
         plan.launch(
@@ -84,7 +92,11 @@ def plan_mix_backward(
     heads, groups, dim = widths
     inputs, dz = _slices(projected, widths), _by_head(dz, dim)
     dv, db, dc, da = _slices(dprojected, widths).values()
-    patch = plan.target.pinned.get("mix", MIX_BACKWARD).fitted(dz, dv, db, dc, *(inputs[x] for x in "vbc"))
+    wide = db, dc, dv, dz, *(inputs[x] for x in "vbc")
+    patch = MIX_BACKWARD.fitted(*wide)
+    # A group's sums take more registers, and so do rows that are narrower than a warp or than its words.
+    if heads > groups or patch.columns < MIX_BACKWARD.columns or patch.channels * dz.dtype.itemsize < 4:
+        patch = ROOMY_MIX_BACKWARD.fitted(*wide)
     cover = patch.cover(Sequences.of(plan, dz, cu_seqlens, None), groups, dim)
     with in_parts(plan, da[..., 0], patch.parts(dim)) as parts:
         options = {
@@ -161,12 +173,14 @@ def plan_project_and_mix(
 
 
 def _can_fuse(plan: Plan, x: Tensor, weight: Tensor, widths: Widths, sequences: Sequences) -> bool:
-    """The fused kernel projects every slot whole, so it loses where most are nearly empty, as in decoding."""
+    """The fused kernel projects every slot whole, and a group's b and c again for each of its heads."""
     slots_are_full = 3 * x.shape[0] * x.shape[1] >= 2 * STEPS * sequences.slot_count
     has_its_types = (
         plan.target.backend == HOPPER and x.dtype.itemsize == 2 and widths.head_dim in (8, 16, 32, 64)
     )
-    return has_its_types and slots_are_full and can_map(x) and can_map(weight)
+    repeated_columns = 2 * (widths.heads - widths.kv_heads) * widths.head_dim
+    wastes_little = slots_are_full and repeated_columns <= MIX_IN_COLUMNS
+    return has_its_types and wastes_little and can_map(x) and can_map(weight)
 
 
 def _slices(projected: Tensor, widths: Widths) -> dict[str, Tensor]:

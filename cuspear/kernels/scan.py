@@ -64,12 +64,24 @@ class Patch:
     resident: int  # Thread blocks on an SM, which sets the register budget.
     time_major: bool = False
     backward: bool = False
+    shifted: bool = False  # Whether a time-major block may be unaligned or partial.
+    joined_halos: bool = False  # Whether one row of threads serves as both.
+
+    @property
+    def threads(self) -> int:
+        return self.columns * (self.rows - self.joined_halos)
 
     def fitted(self, *tensors: Tensor) -> "Patch":
         """This patch, which is tuned for 16-bit data, narrowed to what the tensors allow."""
-        widths = [] if self.time_major else [tensor.vector_width() for tensor in tensors]
+        _, _, heads, dim = tensors[0].shape
         most = max(self.channels * 2 // tensors[0].dtype.itemsize, 1)
-        return replace(self, channels=math.gcd(most, tensors[0].shape[-1], *widths))
+        if self.time_major:
+            return replace(self, channels=math.gcd(most, dim))
+        channels = math.gcd(most, dim, *(tensor.vector_width() for tensor in tensors))
+        # Threads that would find no head take further slots instead.
+        columns = min(self.columns, next_power_of_two(heads) * next_power_of_two(dim // channels))
+        rows = self.threads // columns
+        return replace(self, channels=channels, columns=columns, rows=rows + self.joined_halos)
 
     def lanes(self, dim: int) -> int:
         """The neighbouring columns that sum a gate's gradient by shuffles."""
@@ -82,6 +94,7 @@ class Patch:
     def options(self, dim: int) -> dict[str, Any]:
         return {
             "kTimeMajor": self.time_major,
+            "kShifted": self.shifted,
             "kChannels": self.channels,
             "kColumns": self.columns,
             "kRows": self.rows,
@@ -102,7 +115,7 @@ class Patch:
             "run": divisor((down if down_first else across) or 1),
             "down_first": down_first,
         }
-        block = (self.columns, self.rows)
+        block = (self.columns, self.threads // self.columns)
         return {"grid": across * down, "block": block, "sequences": sequences.fields, "patches": patches}
 
 
@@ -136,7 +149,11 @@ def in_parts(plan: Plan, da: Tensor, parts: int) -> Iterator[Tensor]:
     if parts == 1:
         yield da[..., None]
         return
-    partial, total = plan.empty((parts, *da.shape), F32), plan.empty(da.shape, F32)
-    yield partial.transpose(1, 2, 3, 0)
+    order = sorted(range(da.ndim), key=lambda axis: -abs(da.strides[axis]))
+    da = da.transpose(*order)  # The parts lie in memory as it does.
+    partial = plan.empty((parts, *da.shape), F32)
+    yield partial.transpose(*(1 + order.index(axis) for axis in range(da.ndim)), 0)
+    total = da if da.can_reshape(da.size) else plan.empty(da.shape, F32)
     plan_sum_rows(plan, total.reshape(da.size), partial.reshape(parts, da.size))
-    plan_copy(plan, da, total)
+    if total is not da:
+        plan_copy(plan, da, total)

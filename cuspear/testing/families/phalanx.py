@@ -84,8 +84,11 @@ def _cases() -> Iterator[Case]:
         yield _case(kind, F16, (2, 171), GROUPED)
         yield _case(kind, F32, (2, 37), WIDE)
         yield _case(kind, BF16, (2, 37), ODD)
+    yield _case("mix backward", BF16, (1, 310), Widths(2, 2, 48), packing=PACKING)
+    yield _case("mix backward", BF16, (2, 333), Widths(2, 2, 8))
     for kind in ("mix", "project and mix"):
         yield _case(kind, BF16, (5, 1), FULL, stateful=True)
+        yield _case(kind, F16, (5, 3), GROUPED, stateful=True)
         yield _case(kind, BF16, (5, 150), FULL, stateful=True)
         yield _case(kind, BF16, (1, 310), FULL, packing=PACKING, stateful=True)
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from cuspear.dtypes import BF16, F16, F32, I32, Array, DType
+from cuspear.ops.dispatch import copy
 from cuspear.ops.swr import swr, swr_vjp
 from cuspear.state import State
 from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
@@ -62,6 +63,17 @@ def _case(
     return Case(", ".join([title, *itertools.compress(traits, traits.values())]), inputs, run)
 
 
+def _crossed_case(tokens: int) -> Case:
+    """u is a view of a time-major array, and nothing else is."""
+    plain = _case("bthd", BF16, (2, 3, tokens), backward=True)
+
+    def run(a: Array, u: Array, dy: Array) -> Outputs:
+        y, pullback = swr_vjp(a, copy(u.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2))
+        return {"y": y, **dict(zip(("da", "du"), pullback(dy), strict=True))}
+
+    return Case(f"{plain.name}, time-major u", plain.inputs, run)
+
+
 def _cases(layout: str) -> Iterator[Case]:
     for backward in (False, True):
         yield _case(layout, BF16, (3, 5, 128), backward=backward)
@@ -71,8 +83,12 @@ def _cases(layout: str) -> Iterator[Case]:
         yield _case(layout, BF16, (1, 3, 310), packing=PACKING, backward=backward)
         yield _case(layout, F16, (2, 3, 200), dim=40, gate_dtype=F32, backward=backward)
         yield _case(layout, F32, (2, 9, 184), backward=backward)
+        yield _case(layout, F32, (2, 1, 1136), backward=backward)
         yield _case(layout, F32, (2, 2, 49), dim=37, backward=backward)
     yield _case(layout, BF16, (5, 3, 1), stateful=True)
+    yield _case(layout, BF16, (5, 140, 3), stateful=True)
+    yield _case(layout, F32, (5, 3, 4), dim=5, passes=1, stateful=True)
+    yield _case(layout, BF16, (3, 3, 1100), stateful=True)
     yield _case(layout, BF16, (5, 3, 160), stateful=True)
     yield _case(layout, BF16, (4, 3, 27), passes=1, stateful=True)
     yield _case(layout, BF16, (1, 3, 310), packing=PACKING, stateful=True)
@@ -101,7 +117,7 @@ def _benchmark(layout: str, size: tuple[int, int, int], backward: bool = False) 
 
 FAMILY = Family(
     "swr",
-    [case for layout in LAYOUTS for case in _cases(layout)],
+    [*(case for layout in LAYOUTS for case in _cases(layout)), _crossed_case(48), _crossed_case(77)],
     [
         *(
             _benchmark(layout, size, backward)
