@@ -17,7 +17,7 @@ template <class C>
 struct AppendArgs {
     View<typename C::T, 4> q;  // [batch, token, head, column]
     View<const typename C::T, 4> qkv;
-    Tokens tokens;
+    Packing packing;
     Rotary rotary;
     Cache<typename C::T> cache;
     Lengths lengths;
@@ -33,11 +33,11 @@ __global__ void append(const __grid_constant__ AppendArgs<C> args) {
     const Lengths& lengths = args.lengths;
     ptx::wait_for_previous_launch();
 
-    const Token token = args.tokens.of_this_thread();
+    const Token token = token_of_this_thread(args.packing);
     const int sequence = token.sequence;
-    const bool has_sequence = sequence < args.tokens.sequences;
+    const bool has_sequence = sequence < args.packing.count;
     const int earlier = has_sequence ? lengths.earlier(sequence) : 0;
-    const int count = has_sequence ? args.tokens.count(sequence) : 0;
+    const int count = has_sequence ? args.packing.length(sequence) : 0;
     if constexpr (C::kTurns) args.rotary.prepare(i64(earlier) + token.index);
     __syncthreads();
     if (!token.exists) return;

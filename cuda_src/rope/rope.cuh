@@ -14,7 +14,7 @@ struct RopeArgs {
     View<typename C::T, 4> y;  // [batch, token, head, column]
     View<const typename C::T, 4> x;
     View<const typename C::Position, 2> positions;  // Optional: else a token's index in its sequence.
-    Tokens tokens;
+    Packing packing;
     Rotary rotary;
     int heads;
     int direction;  // 1, or -1 to turn back, which is also the gradient.
@@ -24,7 +24,7 @@ template <class C>
 __global__ void rope(const __grid_constant__ RopeArgs<C> args) {
     using Run = Pack<typename C::T, C::kWidth>;
     ptx::wait_for_previous_launch();
-    const Token token = args.tokens.of_this_thread();
+    const Token token = token_of_this_thread(args.packing);
     const i64 position = args.positions ? i64(*args.positions.at(token.row, token.column)) : token.index;
     args.rotary.prepare(args.direction * position);
     __syncthreads();

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from cuspear.kernels.rope import THREADS, cover, rotary_fields, token_fields
+from cuspear.kernels.packing import packing_fields
+from cuspear.kernels.rope import THREADS, cover, rotary_fields
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.tensor import Tensor
@@ -26,7 +27,7 @@ def plan_append(
     is_ring: bool,
 ) -> None:
     (batch, per_row, heads, dim), (sequences, kv_heads, capacity, _) = qkv.shape, keys.shape
-    tokens = token_fields(plan, qkv, cu_seqlens)
+    packing = packing_fields(plan, cu_seqlens, batch, per_row)
     lengths = {"length": length, "kv_lengths": kv_lengths, "capacity": capacity, "is_ring": int(is_ring)}
     cache = {"keys": keys, "values": values, "recent": recent or Tensor.absent(5, qkv.dtype)}
     columns = dim if theta is None else dim // 2  # A thread that turns a run also takes its partner.
@@ -47,7 +48,7 @@ def plan_append(
         **cover(batch * per_row, heads * columns // width, dim, STEP_THREADS if is_step else THREADS),
         q=q,
         qkv=qkv,
-        tokens=tokens,
+        packing=packing,
         rotary=rotary_fields(theta or 1.0, dim),
         **common,
         heads=q.shape[2],
@@ -55,4 +56,6 @@ def plan_append(
     )
     if not is_step:
         kernel = Kernel("rope/advance.cuh", "rope::advance")
-        plan.launch(kernel, grid=ceil_div(sequences, THREADS), block=THREADS, lengths=lengths, tokens=tokens)
+        plan.launch(
+            kernel, grid=ceil_div(sequences, THREADS), block=THREADS, lengths=lengths, packing=packing
+        )

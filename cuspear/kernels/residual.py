@@ -1,6 +1,6 @@
 """Plans for the residual stream of a language model."""
 
-from cuspear.kernels.copy import index_argument
+from cuspear.kernels.packing import packing_fields
 from cuspear.kernels.rows import RowLayout
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan
@@ -39,6 +39,6 @@ def plan_last_tokens(plan: Plan, y: Tensor, *, x: Tensor, cu_seqlens: Tensor) ->
         block=THREADS,
         x=x[0],
         y=y[:, 0],
-        packing={"cu_seqlens": index_argument(plan, cu_seqlens), "count": sequences, "tokens": x.shape[1]},
+        packing=packing_fields(plan, cu_seqlens, *x.shape[:2]),
         columns=columns,
     )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cuspear.dtypes import F32, I32
-from cuspear.kernels.copy import index_argument
+from cuspear.kernels.packing import packing_fields
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
 from cuspear.runtime.tensor import Tensor
@@ -37,7 +37,7 @@ def plan_rope(
         y=y,
         x=x,
         positions=positions,
-        tokens=token_fields(plan, x, cu_seqlens),
+        packing=packing_fields(plan, cu_seqlens, batch, tokens),
         rotary=rotary_fields(theta, dim),
         heads=heads,
         direction=direction,
@@ -53,14 +53,6 @@ def cover(tokens: int, items: int, dim: int, threads: int) -> dict[str, Any]:
         "block": (across, down),
         "shared_bytes": down * dim * F32.itemsize,
     }
-
-
-def token_fields(plan: Plan, data: Tensor, cu_seqlens: Tensor | None) -> dict[str, Any]:
-    """The struct Tokens of cuda_src/rope/tokens.cuh."""
-    batch, per_row = data.shape[:2]
-    sequences = batch if cu_seqlens is None else cu_seqlens.size - 1
-    offsets = index_argument(plan, cu_seqlens)
-    return {"cu_seqlens": offsets, "sequences": sequences, "batch": batch, "per_row": per_row}
 
 
 def rotary_fields(theta: float, dim: int, axes: int = 1) -> dict[str, Any]:
