@@ -27,10 +27,10 @@ struct Ring {
 
     // By one whole warp, before a sync of the block or cluster.
     INLINE void init(int consumer_warps, int producer_warps = 1) {
-        static_assert(kStages <= kWarpSize);
-        if (ptx::lane() < kStages) {
-            full[ptx::lane()].init(producer_warps);
-            empty[ptx::lane()].init(consumer_warps * kBlocks);
+        // Lanes cannot share this work: each would take its turn, with a fence for each barrier.
+        if (ptx::lane() == 0) {
+            UNROLLED_FOR (auto& barrier : full) barrier.init(producer_warps);
+            UNROLLED_FOR (auto& barrier : empty) barrier.init(consumer_warps * kBlocks);
         }
         ptx::fence_barrier_init();
     }
