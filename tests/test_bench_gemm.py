@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from cuspear.cli import bench_gemm as command, main
 from cuspear.dtypes import BF16, F16, F32, I8
-from cuspear.kernels.gemm.tiling import Tile
+from cuspear.kernels.gemm.tile import Tile
 from cuspear.profiler import Measurement
 from cuspear.runtime.devices import DeviceInfo
 from cuspear.runtime.target import PORTABLE, Target

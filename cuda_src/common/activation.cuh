@@ -40,6 +40,19 @@ struct Gelu {
     }
 };
 
+// Gelu with a shorter polynomial, for a result that is rounded to bfloat16 next. For |x| < 4 its relative
+// error is under 2^-13, where that rounding's is up to 2^-8. Its absolute error is under 2e-5 everywhere.
+struct GeluForBf16 {
+    static INLINE float value(float x) {
+        constexpr float kCoefficients[] = {5.91753788e-03f, -4.86389929e-02f, -4.63352951e-01f, -1.14976292f,
+                                           -1.f};
+        const float t = Gelu::distance(x);
+        float exponent = -3.27729415e-04f;
+        UNROLLED_FOR (float coefficient : kCoefficients) exponent = fmaf(exponent, t, coefficient);
+        return fmaf(-t, ptx::exp2(exponent), fmaxf(x, 0.f));
+    }
+};
+
 // x * sigmoid(x * (linear + cubic * x^2))
 template <class Coefficients>
 struct SelfGated {

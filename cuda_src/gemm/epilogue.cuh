@@ -2,6 +2,7 @@
 //
 //     sum = bias + a b;    out = Activation(alpha * sum) + beta * addend
 //
+// Only `linear` has a bias or an activation, and its alpha is 1.
 // If kGated, b and the bias have 2n columns, and out = Activation(sum[:, :n]) * sum[:, n:] + beta * addend.
 // A split of K writes its part to index `split` of the outer batch axis, for finish.cuh to add up.
 //
@@ -18,6 +19,8 @@ namespace cuspear::gemm {
 template <class C>
 struct Epilogue {
     using Sum = typename C::Sum;
+    using Activation = Either<kSame<typename C::Activation, Gelu> && kSame<typename C::Out, bf16>,
+                              GeluForBf16, typename C::Activation>;
     View<typename C::Out, 4> out;
     View<const typename C::Addend, 4> addend;
     View<const typename C::Bias, 1> bias;
@@ -50,10 +53,10 @@ struct Epilogue {
                     load_run<kRun>(added + i, addend + offset(epilogue.addend, column + i));
             }
             UNROLLED_FOR (int i = 0; i < N; i++) {
-                if constexpr (kSame<typename C::Activation, Identity>) {
+                if constexpr (!kSame<Activation, Identity>) {
+                    sums[i] = Activation::value(sums[i]);
+                } else if constexpr (!C::kHasBias) {
                     sums[i] *= epilogue.alpha;
-                } else {
-                    sums[i] = C::Activation::value(sums[i]);  // `linear` has no alpha.
                 }
                 if constexpr (C::kGated) sums[i] *= up[i];
                 if constexpr (C::kHasAddend) sums[i] += epilogue.beta * added[i];
@@ -98,9 +101,10 @@ struct Strip {
         }
     }
 
-    // Turns columns [begin, end) of the strip into results.
-    INLINE void finish(const Epilogue<C>& epilogue, const Job& job, int row, int column, int begin, int end) {
-        for_each_pair(epilogue, job, row, begin, end, [&](const auto& line, int at, int i) {
+    // Turns kCount columns of the strip, from `begin` on, into results.
+    template <int kCount>
+    INLINE void finish(const Epilogue<C>& epilogue, const Job& job, int row, int column, int begin) {
+        for_each_pair<kCount>(epilogue, job, row, begin, [&](const auto& line, int at, int i) {
             line.template finish<2>(column + at, d + i, C::kGated ? d + i + kColumns / 2 : d);
         });
     }
@@ -108,8 +112,8 @@ struct Strip {
     INLINE void finish_and_store(const Epilogue<C>& epilogue, const Job& job, int row, int column) {
         constexpr int kBatch = kColumns % 32 ? 16 : 32;  // The addend's loads for these columns overlap.
         UNROLLED_FOR (int begin = 0; begin < kColumns; begin += kBatch) {
-            finish(epilogue, job, row, column, begin, begin + kBatch);
-            for_each_pair(epilogue, job, row, begin, begin + kBatch, [&](const auto& line, int at, int i) {
+            finish<kBatch>(epilogue, job, row, column, begin);
+            for_each_pair<kBatch>(epilogue, job, row, begin, [&](const auto& line, int at, int i) {
                 line.template store<2>(column + at, d + i);
             });
         }
@@ -118,13 +122,13 @@ struct Strip {
   private:
     static INLINE int lane_column() { return ptx::lane() % 4 * 2; }
 
-    template <class Visit>
-    static INLINE void for_each_pair(const Epilogue<C>& epilogue, const Job& job, int row, int begin, int end,
+    template <int kCount, class Visit>
+    static INLINE void for_each_pair(const Epilogue<C>& epilogue, const Job& job, int row, int begin,
                                      Visit visit) {
         UNROLLED_FOR (int half = 0; half < 2; half++) {
             const auto line = epilogue.row(job, row + ptx::lane() / 4 + 8 * half);
-            UNROLLED_FOR (int at = begin; at < end; at += 8)
-                visit(line, at + lane_column(), at / 2 + 2 * half);
+            UNROLLED_FOR (int at = 0; at < kCount; at += 8)
+                visit(line, begin + at + lane_column(), (begin + at) / 2 + 2 * half);
         }
     }
 };

@@ -10,16 +10,19 @@
 // staged_addend.cuh and not the epilogue's.
 #pragma once
 #include "common/strip_store.cuh"
+#include "gemm/bias.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/hopper_mainloop.cuh"
+#include "gemm/operand_loads.cuh"
 #include "gemm/staged_addend.cuh"
+#include "gemm/unaligned_store.cuh"
 #include "ptx/grid.cuh"
 
 namespace cuspear::gemm {
 
 template <class C>
 struct HopperArgs {
-    TensorMap a, b;  // [outer, inner, as stored]. If gated, b's inner axis is its two halves.
+    OperandMaps a, b;  // If gated, b's inner axis is its two halves.
     Either<C::kStoresByTma, TensorMap, int> out;
     Either<C::kStagesAddend, TensorMap, int> addend;
     Epilogue<C> epilogue;
@@ -27,7 +30,6 @@ struct HopperArgs {
     struct {
         int a_outer, a_inner, b_outer, b_inner;  // 1, or 0 where that operand is broadcast.
     } follows;
-    int stage_bytes;  // Less than a Stage if a has few rows: its box is cut, as TMA is slow to fill in zeros.
 };
 
 template <class C>
@@ -44,6 +46,10 @@ struct Hopper {
     static constexpr int kStages =
         (C::kSharedBytes - 4 * C::kConsumers * sizeof(Store)) / (sizeof(Stage) + 16);
     static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+    static constexpr int kStagger = kStages > 3 ? 3 : 2;
+    // Before a staged addend, an activation would need the bias of all the sums at once, which spills.
+    static constexpr bool kStartsFromBias =
+        C::kHasBias && C::kStagesAddend && !kSame<typename C::Activation, Identity>;
     static constexpr int kTurnBarrier = 1;  // And the next: a consumer may start its products.
     static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 3 * 168 && C::kConsumers <= 2);
     static_assert(kStages >= 3 && kStrips * 64 * kSharers == C::kTileM && kCluster <= 2);
@@ -51,6 +57,7 @@ struct Hopper {
     static_assert(!C::kGated || !C::kTransposedB);
     static_assert(!C::kStagesAddend || (C::kStoresByTma && Addend::kStages < kStages));
 
+    using Bias = ColumnBias<C>;
     using Ring = cuspear::Ring<kStages, kCluster>;
     struct Shared {
         Stage stages[kStages];
@@ -73,43 +80,48 @@ struct Hopper {
         return cluster_tile * kBlocks + rank() % kBlocks;
     }
 
-    // Each of the kBlocks that need this tile loads its share of the stored rows, for all of them.
-    template <int kBlocks, bool kTransposed, int kExtent, class Tile>
-    static INLINE void load(Tile& tile, const TensorMap& map, int outer, int inner, int first, int k,
-                            ptx::Barrier& landed) {
-        const int row = rank() % kBlocks * ((kTransposed ? Stage::kK : kExtent) / kBlocks);
-        UNROLLED_FOR (int panel = 0; panel < Tile::kPanels; panel++) {
-            const ptx::Corner corner = kTransposed ? ptx::Corner{outer, inner, k + row, first + 64 * panel}
-                                                   : ptx::Corner{outer, inner, first + row, k};
-            ptx::tma_load<kBlocks>(tile.box(panel, row), map, corner, landed);
-        }
+    // Every warp calls this once, before it touches a barrier or global memory.
+    static INLINE void start() {
+        ptx::cluster_sync<kCluster>();
+        ptx::wait_for_previous_launch();
     }
 
-    INLINE void load_stage(Stage& stage, const Job& job, int k, ptx::Barrier& landed) const {
-        const auto& follows = args.follows;
-        load<C::kClusterN, C::kTransposedA, C::kTileM>(stage.a, args.a, job.outer * follows.a_outer,
-                                                       job.inner * follows.a_inner, first_row(job), k,
-                                                       landed);
-        if constexpr (C::kGated) {
-            for (int half = rank() % C::kClusterM; half < 2; half += C::kClusterM) {
-                const ptx::Corner corner = {0, half, first_column(job), k};
-                ptx::tma_load<C::kClusterM>(stage.b.box(0, half * Strip::kColumns), args.b, corner, landed);
-            }
-        } else {
-            load<C::kClusterM, C::kTransposedB, C::kTileN>(stage.b, args.b, job.outer * follows.b_outer,
-                                                           job.inner * follows.b_inner, first_column(job), k,
-                                                           landed);
-        }
+    INLINE auto loads_of_a(const Job& job) const {
+        return OperandLoads<Stage, C::kTileM, C::kTransposedA, C::kClusterN>{args.a,
+                                                                             job.outer * args.follows.a_outer,
+                                                                             job.inner * args.follows.a_inner,
+                                                                             first_row(job),
+                                                                             args.epilogue.m,
+                                                                             rank() % C::kClusterN};
+    }
+    INLINE auto loads_of_b(const Job& job) const {
+        return OperandLoads<Stage, Strip::kColumns, C::kTransposedB, C::kClusterM, C::kGated ? 2 : 1>{
+            args.b,
+            job.outer * args.follows.b_outer,
+            job.inner * args.follows.b_inner,
+            first_column(job),
+            args.epilogue.n,
+            rank() % C::kClusterM};
     }
 
+    // By one warp. It works out its first job while another sets up the barriers.
     INLINE void produce() const {
-        typename Ring::Cursor at;
-        for (int index = first_job(); index < args.schedule.jobs; index += job_stride()) {
-            const Job job = args.schedule.job(index);
+        int index = first_job();
+        Job job = args.schedule.job(index);
+        loads_of_a(job).prefetch_edge_map();
+        loads_of_b(job).prefetch_edge_map();
+        start();
+        if (!ptx::elect_one()) return;
+        for (typename Ring::Cursor at; index < args.schedule.jobs;
+             job = args.schedule.job(index += job_stride())) {
+            const auto a = loads_of_a(job);
+            const auto b = loads_of_b(job);
+            const int bytes = a.bytes() + b.bytes();
 #pragma unroll 1
             for (int step = job.first_step; step < job.first_step + job.steps; step++, at.next()) {
-                ptx::Barrier& landed = shared.ring.acquire(at, args.stage_bytes);
-                load_stage(shared.stages[at.stage], job, step * Stage::kK, landed);
+                ptx::Barrier& landed = shared.ring.acquire(at, bytes);
+                b.load(shared.stages[at.stage].b, step * Stage::kK, landed);
+                a.load(shared.stages[at.stage].a, step * Stage::kK, landed);
             }
             if constexpr (C::kStagesAddend) {
                 Addend::load(shared.stages, shared.ring, at, args.addend,
@@ -118,17 +130,20 @@ struct Hopper {
         }
     }
 
-    INLINE void store(Strip& strip, const Job& job, int row, int warp, int& turn) const {
-        const int column = first_column(job);
+    // Turns kCount columns from `begin` on into results, in a warp's strips: 64 rows apart from `row` on.
+    template <int kCount>
+    INLINE void finish(Strip (&strips)[kStrips], const Job& job, int row, int begin) const {
+        UNROLLED_FOR (int i = 0; i < kStrips; i++)
+            strips[i].template finish<kCount>(args.epilogue, job, row + 64 * i, first_column(job), begin);
+    }
+
+    INLINE void store_panel(const typename C::Sum* d, const Job& job, int row, int column, int warp,
+                            int& turn) const {
         if constexpr (C::kStoresByTma) {
-            UNROLLED_FOR (int begin = 0; begin < Strip::kColumns; begin += Store::kPanelColumns) {
-                if constexpr (!C::kStagesAddend)
-                    strip.finish(args.epilogue, job, row, column, begin, begin + Store::kPanelColumns);
-                const ptx::Corner corner = {job.outer + job.split, job.inner, row, column + begin};
-                shared.stores[warp].store_panel(turn, args.out, corner, strip.d + begin / 2);
-            }
+            shared.stores[warp].store_panel(turn, args.out, {job.outer + job.split, job.inner, row, column},
+                                            d);
         } else {
-            strip.finish_and_store(args.epilogue, job, row, column);
+            store_unaligned(shared.stores[warp].buffers[0], args.epilogue, job, row, column, d);
         }
     }
 
@@ -144,29 +159,39 @@ struct Hopper {
                 continue;
             }
             Strip strips[kStrips];
-            if constexpr (C::kHasBias) {
+            const int row_in_tile = my_first_row + warp % 4 * 16, row = first_row(job) + row_in_tile;
+            const Bias bias(args.epilogue, row, first_column(job));
+            if constexpr (kStartsFromBias) {
                 strips[0].start(args.epilogue, first_column(job));
                 UNROLLED_FOR (int i = 1; i < kStrips; i++) strips[i] = strips[0];
             }
             if (C::kTakeTurns && count > 0) ptx::named_sync(kTurnBarrier + me, 2 * ptx::kWarpgroupSize);
-            multiply_stages(strips, C::kHasBias, shared.stages, shared.ring, at, my_first_row, job.steps,
-                            [&] {
-                                // Before the turn passes, or the other consumer could get a lap ahead of
-                                // these stages.
-                                if constexpr (C::kStagesAddend) Addend::wait(shared.ring, at);
-                                if (C::kTakeTurns && index + job_stride() < args.schedule.jobs) {
-                                    ptx::named_arrive(kTurnBarrier + 1 - me, 2 * ptx::kWarpgroupSize);
-                                }
-                            });
-            const int row = my_first_row + warp % 4 * 16;
+            // With no more steps than stages, the first consumer could arrive for two tiles in a row.
+            const bool staggers = kSharers == 2 && job.steps > kStages;
+            const auto before_step = [&](int step) {
+                if (staggers && me == 1 && step == job.steps - kStagger)
+                    ptx::named_sync(kTurnBarrier, 2 * ptx::kWarpgroupSize);
+            };
+            const auto issued = [&] {
+                if (staggers && me == 0) ptx::named_arrive(kTurnBarrier, 2 * ptx::kWarpgroupSize);
+                // Before the turn passes, or the other consumer could get a lap ahead of these stages.
+                if constexpr (C::kStagesAddend) Addend::wait(shared.ring, at);
+                if (C::kTakeTurns && index + job_stride() < args.schedule.jobs)
+                    ptx::named_arrive(kTurnBarrier + 1 - me, 2 * ptx::kWarpgroupSize);
+            };
+            multiply_stages(strips, kStartsFromBias, shared.stages, shared.ring, at, my_first_row, job.steps,
+                            issued, before_step);
             if constexpr (C::kStagesAddend) {
-                UNROLLED_FOR (int i = 0; i < kStrips; i++)
-                    strips[i].finish(args.epilogue, job, first_row(job) + row + 64 * i, first_column(job), 0,
-                                     Strip::kColumns);
-                Addend::add(strips, args.epilogue.beta, shared.stages, shared.ring, at, row);
+                finish<Strip::kColumns>(strips, job, row, 0);
+                Addend::add(strips, args.epilogue.beta, shared.stages, shared.ring, at, row_in_tile);
             }
-            UNROLLED_FOR (int i = 0; i < kStrips; i++)
-                store(strips[i], job, first_row(job) + row + 64 * i, warp, store_turn);
+            UNROLLED_FOR (int begin = 0; begin < Strip::kColumns; begin += Store::kPanelColumns) {
+                if constexpr (!kStartsFromBias) bias.template add<Store::kPanelColumns>(strips, begin);
+                if constexpr (!C::kStagesAddend) finish<Store::kPanelColumns>(strips, job, row, begin);
+                UNROLLED_FOR (int i = 0; i < kStrips; i++)
+                    store_panel(strips[i].d + begin / 2, job, row + 64 * i, first_column(job) + begin, warp,
+                                store_turn);
+            }
         }
         Store::drain();
     }
@@ -177,20 +202,19 @@ INLINE void run_hopper(const HopperArgs<C>& args) {
     using Block = Hopper<C>;
     const Block block = {args, dynamic_shared<typename Block::Shared, C::kSharedBytes>()};
     const int warp = ptx::warp();
-    if (threadIdx.x == 0) {
-        ptx::prefetch(args.a);
-        ptx::prefetch(args.b);
+    if (threadIdx.x == 2 * kWarpSize) {
+        ptx::prefetch(args.a.whole);
+        ptx::prefetch(args.b.whole);
         if constexpr (C::kStoresByTma) ptx::prefetch(args.out);
         if constexpr (C::kStagesAddend) ptx::prefetch(args.addend);
     }
     if (warp == 1) block.shared.ring.init(4 * Block::kSharers);
-    ptx::cluster_sync<Block::kCluster>();
-    ptx::wait_for_previous_launch();
 
     if (warp < 4) {
         if constexpr (C::kConsumers == 2) ptx::shrink_registers<Block::kProducerRegisters>();
-        if (warp == 0 && ptx::elect_one()) block.produce();
+        warp == 0 ? block.produce() : Block::start();
     } else {
+        Block::start();
         if constexpr (C::kConsumers == 2) ptx::grow_registers<Block::kConsumerRegisters>();
         block.consume(warp - 4);
     }

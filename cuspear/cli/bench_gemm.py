@@ -13,7 +13,7 @@ from cuspear.cli import options, output
 from cuspear.cli.bench import benchmark_record, check_fits, required_gpu, run_and_report, show_failures
 from cuspear.dtypes import BF16, F16, F32, I8
 from cuspear.kernels.gemm.planner import MAX_SIDE
-from cuspear.kernels.gemm.tiling import Tile
+from cuspear.kernels.gemm.tile import Tile
 from cuspear.testing.benchmarker import BenchmarkReport, run_variants
 from cuspear.testing.compilation import compile_kernels
 from cuspear.testing.families.gemm import FAMILY, LAYOUTS, MAIN_SIZES, Size

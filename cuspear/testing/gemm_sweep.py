@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from cuspear.dtypes import BF16, F32, I8, I32, DType
-from cuspear.kernels.gemm.layout import with_tensor_core_operands
+from cuspear.kernels.gemm.planner import laid_out_for_kernels
 from cuspear.kernels.gemm.product import Product
-from cuspear.kernels.gemm.tiling import Tile, candidates, choose_tile
+from cuspear.kernels.gemm.tile import Tile
+from cuspear.kernels.gemm.tiling import candidates, choose_tile
 from cuspear.runtime.plan import Plan
 from cuspear.runtime.target import Target
 from cuspear.testing.case import Benchmark
@@ -43,5 +44,4 @@ class Work:
             for side, transposed in [(m, self.layout[0] == "t"), (n, self.layout[1] == "n")]
         )
         out = plan.empty((1, 1, m, n), I32 if self.dtype == I8 else F32 if self.wide else self.dtype)
-        product = Product(out, a, b, tf32=self.tf32)
-        return with_tensor_core_operands(plan, product) if product.uses_tensor_cores else product
+        return laid_out_for_kernels(plan, Product(out, a, b, tf32=self.tf32))

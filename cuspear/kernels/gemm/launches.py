@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from cuspear.kernels.gemm.product import Product, as_stored, is_transposed, without_repeats
-from cuspear.kernels.gemm.tiling import STEP_BYTES, Tile, schedule_fields, stages_addend, tile_options
+from cuspear.kernels.gemm.tile import STEP_BYTES, Tile, can_stage_addend, schedule_fields, tile_options
 from cuspear.kernels.tiles import WARPGROUP, panel_map, strip_store_map
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
@@ -12,26 +12,29 @@ from cuspear.runtime.tensor_map import TensorMap
 
 FINISH_THREADS = 128
 FEW_ROWS_WARPS = 8
+SMALL_WARPS = 4
 
 
 def hopper(plan: Plan, product: Product, tile: Tile) -> None:
-    a, b, out = without_repeats(product.a), without_repeats(product.b), product.out
+    out, stores_by_tma = product.out, product.stores_by_tma
+    a, b = without_repeats(product.a), without_repeats(product.b)
     follows = {
         f"{name}_{axis}": int(length > 1)
         for name, operand in (("a", a), ("b", b))
         for axis, length in zip(("outer", "inner"), operand.shape, strict=False)
     }
-    step = STEP_BYTES // a.dtype.itemsize
-    a_rows = tile.m if is_transposed(a) or tile.cluster_n > 1 else min(tile.m, a.shape[-2])
-    a_box = ((step if is_transposed(a) else a_rows) // tile.cluster_n, step)
-    b_box = ((step if is_transposed(b) else tile.n) // tile.cluster_m, step)
-    if product.gated:
-        b, b_box = b.reshape(1, 2, out.shape[-1], product.k), (tile.n // 2, step)
     columns = tile.n // 2 if product.gated else tile.n
-    staged_addend = product.addend if stages_addend(tile, product) else None
+    a_maps = _operand_maps(a, tile.m, tile.cluster_n, product.tf32)
+    if product.gated:
+        b_maps = _operand_maps(b.reshape(1, 2, out.shape[-1], product.k), columns, 1, product.tf32)
+    else:
+        b_maps = _operand_maps(b, tile.n, tile.cluster_m, product.tf32)
+    has_whole_tile = out.shape[-2] >= tile.m  # TMA is slow to fill in missing rows.
+    staged_addend = product.addend if has_whole_tile and can_stage_addend(product) else None
     if staged_addend:
         product = replace(product, addend=None)
 
+    out_map = strip_store_map(out, columns)
     consumers = 2 if tile.take_turns or tile.m > 64 else 1
     schedule = schedule_fields(tile, product)
     plan.launch(
@@ -44,33 +47,60 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
             kClusterM=tile.cluster_m,
             kClusterN=tile.cluster_n,
             kSharedBytes=plan.target.shared_bytes,
-            kStoresByTma=product.stores_by_tma,
+            kStoresByTma=stores_by_tma,
             kStagesAddend=staged_addend is not None,
         ),
         grid=tile.cluster * min(schedule["jobs"], max(plan.target.sm_count // tile.cluster, 1)),
         block=(1 + consumers) * WARPGROUP,
         shared_bytes=plan.target.shared_bytes,
-        a=TensorMap(as_stored(a), (1, 1, *a_box), round_to_tf32=product.tf32),
-        b=TensorMap(as_stored(b), (1, 1, *b_box), round_to_tf32=product.tf32),
-        out=strip_store_map(out, columns) if product.stores_by_tma else 0,
+        a=a_maps,
+        b=b_maps,
+        out=out_map if stores_by_tma else 0,
         addend=panel_map(staged_addend, tile.m, columns) if staged_addend else 0,
         epilogue=product.epilogue_fields(),
         schedule=schedule,
         follows=follows,
-        stage_bytes=(a_rows + tile.n) * STEP_BYTES,
+    )
+
+
+def _operand_maps(operand: Tensor, extent: int, blocks: int, tf32: bool) -> dict[str, TensorMap]:
+    """The struct OperandMaps of cuda_src/gemm/operand_loads.cuh."""
+    step, stored = STEP_BYTES // operand.dtype.itemsize, as_stored(operand)
+    share = (step if is_transposed(operand) else extent) // blocks
+    length = share if is_transposed(operand) else operand.shape[-2]
+    whole = TensorMap(stored, (1, 1, min(share, length), step), round_to_tf32=tf32)
+    if length < share or length % share == 0:
+        return {"whole": whole, "edge": TensorMap(Tensor.absent(4, operand.dtype), ())}
+    return {"whole": whole, "edge": replace(whole, box=(1, 1, length % share, step))}
+
+
+def small(plan: Plan, product: Product, tile: Tile) -> None:
+    options = {"T": product.a.dtype, "kWarps": SMALL_WARPS, **product.epilogue_options(most_run=2)}
+    schedule = schedule_fields(tile, product)
+    plan.launch(
+        Kernel("gemm/small.cuh", "gemm::small", **options),
+        grid=ceil_div(schedule["jobs"], SMALL_WARPS),
+        block=32 * SMALL_WARPS,
+        a=product.a,
+        b=product.b,
+        epilogue=product.epilogue_fields(),
+        schedule=schedule,
+        k=product.k,
     )
 
 
 def few_rows(plan: Plan, product: Product, tile: Tile) -> None:
+    blocks = ceil_div(product.b.shape[-2], tile.n)
     options = {
         "T": product.a.dtype,
         "kWarps": FEW_ROWS_WARPS,
-        "kDepth": 2,
+        # An SM holds three blocks of depth 2, and a second wave of them would leave memory idle.
+        "kDepth": 2 if blocks <= 3 * plan.target.sm_count else 1,
         **product.epilogue_options(most_run=1),
     }
     plan.launch(
         Kernel("gemm/few_rows.cuh", "gemm::few_rows", **options),
-        grid=ceil_div(product.b.shape[-2], tile.n),
+        grid=blocks,
         block=32 * FEW_ROWS_WARPS,
         a=product.a[0, 0],
         b=product.b[0, 0],
@@ -82,7 +112,11 @@ def few_rows(plan: Plan, product: Product, tile: Tile) -> None:
 def finish(plan: Plan, product: Product, parts: Tensor) -> None:
     outer, inner = product.out.shape[:2]
     plan.launch(
-        Kernel("gemm/finish.cuh", "gemm::finish", **product.epilogue_options(most_run=4)),
+        Kernel(
+            "gemm/finish.cuh",
+            "gemm::finish",
+            **product.epilogue_options(most_run=4),
+        ),
         grid=ceil_div(product.out.size // product.run(4), FINISH_THREADS),
         block=FINISH_THREADS,
         parts=parts,

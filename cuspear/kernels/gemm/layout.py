@@ -1,7 +1,7 @@
 """Bringing a product of any rank and strides into a layout that the kernels take, copying only if need be."""
 
 from cuspear.kernels.copy import staged_input
-from cuspear.kernels.gemm.product import Product, as_stored, is_transposed, without_repeats
+from cuspear.kernels.gemm.product import Product, is_transposed, without_repeats
 from cuspear.runtime.plan import Plan
 from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import can_map
@@ -34,16 +34,28 @@ def with_row_major_inputs(plan: Plan, product: Product) -> Product:
 
 
 def with_tensor_core_operands(plan: Plan, product: Product) -> Product:
-    """Give each operand a contiguous, aligned axis. Only for 16-bit types can it be M or N rather than K."""
-    may_transpose = product.a.dtype.itemsize == 2
-    a = _staged(plan, product.a, may_transpose)
-    return product.with_matrices({"a": a, "b": _staged(plan, product.b, may_transpose and not product.gated)})
+    """Give each operand a contiguous, aligned axis."""
+    staged = {}
+    for name, (stored, is_swapped) in _stored_operands(product).items():
+        aligned = staged_input(plan, stored, can_map)
+        staged[name] = (aligned.swapaxes() if is_swapped else aligned).broadcast_to(
+            getattr(product, name).shape
+        )
+    return product.with_matrices(staged)
 
 
-def _staged(plan: Plan, operand: Tensor, may_transpose: bool) -> Tensor:
-    distinct = without_repeats(operand)
-    if may_transpose and is_transposed(distinct):
-        staged = staged_input(plan, as_stored(distinct), can_map).swapaxes()
-    else:
-        staged = staged_input(plan, distinct, can_map)
-    return staged.broadcast_to(operand.shape)
+def are_read_in_place(product: Product) -> bool:
+    """Whether `with_tensor_core_operands` would copy nothing."""
+    return all(can_map(stored) for stored, _ in _stored_operands(product).values())
+
+
+def _stored_operands(product: Product) -> dict[str, tuple[Tensor, bool]]:
+    """Each operand with the axis last that is to be contiguous, and whether that took a swap.
+
+    Only for 16-bit types can it be M or N rather than K.
+    """
+    stored = {}
+    for name, operand in (("a", without_repeats(product.a)), ("b", without_repeats(product.b))):
+        swaps = is_transposed(operand) and operand.dtype.itemsize == 2 and not (name == "b" and product.gated)
+        stored[name] = (operand.swapaxes() if swaps else operand, swaps)
+    return stored

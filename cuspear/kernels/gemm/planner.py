@@ -5,8 +5,8 @@ from dataclasses import replace
 from cuspear.dtypes import DType
 from cuspear.kernels.copy import empty_aligned, staged_output
 from cuspear.kernels.gemm import launches, layout, portable
-from cuspear.kernels.gemm.product import Product
-from cuspear.kernels.gemm.tiling import FEW_ROWS, choose_tile, kernel_name
+from cuspear.kernels.gemm.product import Product, is_transposed
+from cuspear.kernels.gemm.tiling import FEW_ROWS, SMALL, choose_tile, kernel_name, needs_aligned_operands
 from cuspear.runtime.plan import Plan
 from cuspear.runtime.tensor import Tensor
 
@@ -53,14 +53,25 @@ def plan_product(plan: Plan, product: Product) -> None:
         launches.finish(plan, product, Tensor.absent(4, product.sum_type))
         return
 
-    if product.uses_tensor_cores:
-        product = layout.with_tensor_core_operands(plan, product)
+    product = laid_out_for_kernels(plan, product)
     tile = choose_tile(product, plan.target)
     launch = {"hopper": launches.hopper, "portable": portable.mma, "fp32": portable.fp32}
-    multiply = launches.few_rows if tile == FEW_ROWS else launch[kernel_name(product, plan.target)]
+    of_its_own = {FEW_ROWS: launches.few_rows, SMALL: launches.small}
+    multiply = of_its_own.get(tile, launch[kernel_name(product, plan.target)])
     if tile.splits == 1:
         multiply(plan, product, tile)
     else:
-        parts = empty_aligned(plan, (tile.splits, product.batch, *sides[:2]), product.sum_type)
+        parts = empty_aligned(
+            plan, (tile.splits, product.batch, product.a.shape[-2], product.b.shape[-2]), product.sum_type
+        )
         multiply(plan, Product(parts, product.a, product.b, tf32=product.tf32), tile)
         launches.finish(plan, product, parts)
+
+
+def laid_out_for_kernels(plan: Plan, product: Product) -> Product:
+    """The product that a tile is chosen for, given one with two batch axes."""
+    if is_transposed(product.out) and product.bias is None and not product.gated:
+        product = product.swapped()  # Rows are faster to write than columns. A lone column becomes a row too.
+    if needs_aligned_operands(product, plan.target):
+        product = layout.with_tensor_core_operands(plan, product)
+    return product

@@ -1,7 +1,7 @@
 """The launches of the two GEMM kernels that give each job a block: on mma.sync, and in true float32."""
 
 from cuspear.kernels.gemm.product import Product, as_stored
-from cuspear.kernels.gemm.tiling import FP32_STEP, Tile, schedule_fields, tile_options
+from cuspear.kernels.gemm.tile import FP32_STEP, Tile, schedule_fields, tile_options
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan
 from cuspear.runtime.tensor import Tensor

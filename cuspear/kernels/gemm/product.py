@@ -65,6 +65,11 @@ class Product:
     def with_matrices(self, matrices: dict[str, Any]) -> "Product":
         return replace(self, **matrices)
 
+    def swapped(self) -> "Product":
+        """The transposed product, b @ a.T, into the same memory. Any bias then follows its rows."""
+        addend = self.addend and self.addend.swapaxes()
+        return replace(self, out=self.out.swapaxes(), a=self.b, b=self.a, addend=addend)
+
     def run(self, most: int) -> int:
         """How many neighbouring columns of out and addend one access can reach, up to `most`."""
         widths = [tensor.vector_width() for tensor in (self.out, self.addend) if tensor is not None]

@@ -1,64 +1,36 @@
 """Choosing the tile, and how many parts K is split into, by a model of their cost in clocks."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
-from cuspear.kernels.divisor import divisor
+from cuspear.kernels.gemm.hopper_cost import HopperCost
+from cuspear.kernels.gemm.layout import are_read_in_place
 from cuspear.kernels.gemm.product import Product, is_transposed
+from cuspear.kernels.gemm.tile import FP32_STEP, STEP_BYTES, Tile, can_stage_addend, step_count, tile_counts
 from cuspear.runtime.plan import ceil_div
 from cuspear.runtime.target import HOPPER, Target
-from cuspear.runtime.tensor_map import can_map
 
-STEP_BYTES = 128  # Of K, in one stage of a tensor-core kernel.
-FP32_STEP = 16
 MAX_SPLITS = 64
 
-# Measured on an H100; per SM unless said otherwise.
+# Of the kernels that give each job a block, measured on an H100; per SM unless said otherwise.
 L2_BYTES_PER_CLOCK = 44
 MEMORY_BYTES_PER_CLOCK = 12.5  # When all SMs read at once.
 SECOND_LAUNCH_CLOCKS = 3500
 
-
-@dataclass(frozen=True)
-class Tile:
-    m: int
-    n: int
-    take_turns: bool = False  # Hopper's two consumers own alternate tiles, which hides their epilogues.
-    cluster_m: int = 1  # Blocks, one above the other, that share their loads of b.
-    cluster_n: int = 1  # Blocks, side by side, that share their loads of a.
-    splits: int = 1
-    band: int = 2048  # Rows of the output that are finished together.
-
-    @property
-    def cluster(self) -> int:
-        return self.cluster_m * self.cluster_n
-
-    def __str__(self) -> str:
-        traits = {
-            "in turns": self.take_turns,
-            "sharing b": self.cluster_m > 1,
-            "sharing a": self.cluster_n > 1,
-            f"K/{self.splits}": self.splits > 1,
-        }
-        return " ".join([f"{self.m}x{self.n}", *(name for name, holds in traits.items() if holds)])
-
-
 HOPPER_TILES = (
-    Tile(128, 256),
+    *(Tile(128, n) for n in (256, 224, 192, 144, 128, 96, 64)),
     Tile(128, 256, cluster_m=2),
     Tile(128, 256, cluster_n=2),
-    Tile(128, 192, take_turns=True, cluster_m=2),
-    Tile(128, 160, take_turns=True, cluster_m=2),
-    Tile(128, 128, take_turns=True, cluster_m=2),
-    Tile(128, 192),
-    Tile(128, 128),
-    Tile(128, 64),
-    Tile(64, 128),
-    Tile(64, 64),
+    *(Tile(128, n, take_turns=True, cluster_m=2) for n in (192, 160, 128)),
+    Tile(128, 160, take_turns=True),
+    *(Tile(64, n) for n in (128, 96, 64)),
+    *(Tile(64, n, take_turns=True) for n in (64, 32)),
 )
 PORTABLE_TILES = (Tile(128, 128), Tile(64, 64))
 FP32_TILES = (Tile(128, 128), Tile(64, 128))
 FEW_ROWS = Tile(8, 16)  # It has a kernel of its own, for both back ends.
+SMALL = Tile(16, 16)  # Likewise.
 
 
 def kernel_name(product: Product, target: Target) -> str:
@@ -67,74 +39,39 @@ def kernel_name(product: Product, target: Target) -> str:
 
 def candidates(product: Product, target: Target) -> list[Tile]:
     """Every tile that can compute the product, each with its best split of K."""
-    name = kernel_name(product, target)
-    tiles = {"hopper": HOPPER_TILES, "portable": PORTABLE_TILES, "fp32": FP32_TILES}[name]
-    # A transposed operand is loaded in panels of 64, and each half of a gated tile is stored in such.
-    needs_panels = is_transposed(product.b) or product.gated
-    return [FEW_ROWS] * _has_few_rows(product) + [
-        min(_splits_of(tile, product, target), key=lambda split: _clocks(split, product, target))
-        for tile in tiles
-        if tile.n % 64 == 0 or not needs_panels
-    ]
+    costed = [replace(tile, splits=splits) for _, tile, splits in _costed_tiles(product, target)]
+    return [SMALL] * _is_small(product) + [FEW_ROWS] * _has_few_rows(product) + costed
 
 
 def choose_tile(product: Product, target: Target) -> Tile:
     """The cheapest candidate, or the pinned tile if it is one but for its split and band."""
-    tiles = candidates(product, target)
     wanted = target.pinned.get("gemm")
-    if wanted and any(replace(wanted, splits=tile.splits, band=tile.band) == tile for tile in tiles):
+    if wanted and any(
+        replace(wanted, splits=tile.splits, band=tile.band) == tile for tile in candidates(product, target)
+    ):
         return wanted
-    return min(tiles, key=lambda tile: _clocks(tile, product, target))
+    if _is_small(product):
+        return SMALL
+    clocks, tile, splits = min(_costed_tiles(product, target), key=lambda costed: costed[0])
+    if _has_few_rows(product) and _few_rows_clocks(product, target) < clocks:
+        return FEW_ROWS
+    return replace(tile, splits=splits)
 
 
-def stages_addend(tile: Tile, product: Product) -> bool:
-    """Whether Hopper can load the addend as in cuda_src/gemm/staged_addend.cuh, and has the rows to gain."""
-    addend, out = product.addend, product.out
-    if addend is None or addend.dtype != out.dtype or out.dtype.itemsize != 2:
+def needs_aligned_operands(product: Product, target: Target) -> bool:
+    """Whether the tile that will be chosen does."""
+    return product.uses_tensor_cores and not (_is_small(product) and choose_tile(product, target) == SMALL)
+
+
+def _is_small(product: Product) -> bool:
+    """Whether gathering the operands, in up to four slices of K, beats a pipeline and any copies for it."""
+    slices = ceil_div(product.k * product.a.dtype.itemsize, 32)
+    if not product.uses_tensor_cores or product.gated or slices > 4:
         return False
-    return out.shape[-2] >= tile.m and product.stores_by_tma and can_map(addend)
-
-
-def step_count(product: Product) -> int:
-    return ceil_div(
-        product.k, STEP_BYTES // product.a.dtype.itemsize if product.uses_tensor_cores else FP32_STEP
-    )
-
-
-def tile_counts(tile: Tile, product: Product) -> tuple[int, int]:
-    """Down and across one matrix, counting a cluster's tiles as one."""
-    return ceil_div(product.a.shape[-2], tile.m * tile.cluster_m), ceil_div(
-        product.b.shape[-2], tile.n * tile.cluster_n
-    )
-
-
-def schedule_fields(tile: Tile, product: Product) -> dict[str, Any]:
-    """The struct Schedule of cuda_src/gemm/schedule.cuh."""
-    rows, columns = tile_counts(tile, product)
-    band_rows = min(max(tile.band // (tile.m * tile.cluster_m), 1), rows)
-    return {
-        "tiles": divisor(rows * columns),
-        "band_tiles": divisor(band_rows * columns),
-        "band_rows": divisor(band_rows),
-        "last_band_rows": divisor(rows % band_rows or 1),
-        "splits": divisor(tile.splits),
-        "inner": divisor(product.a.shape[1]),
-        "rows": rows,
-        "steps": step_count(product),
-        "steps_per_split": ceil_div(step_count(product), tile.splits),
-        "jobs": product.batch * tile.splits * rows * columns,
-    }
-
-
-def tile_options(product: Product, tile: Tile, most_run: int) -> dict[str, Any]:
-    return {
-        "T": product.a.dtype,
-        "kTileM": tile.m,
-        "kTileN": tile.n,
-        "kTransposedA": is_transposed(product.a),
-        "kTransposedB": is_transposed(product.b),
-        **product.epilogue_options(most_run),
-    }
+    rows, columns = tile_counts(SMALL, product)
+    if rows * columns * slices > 16:
+        return False
+    return rows * columns * slices <= 4 or not are_read_in_place(product)
 
 
 def _has_few_rows(product: Product) -> bool:
@@ -147,54 +84,67 @@ def _has_few_rows(product: Product) -> bool:
     )
 
 
-def _splits_of(tile: Tile, product: Product, target: Target) -> list[Tile]:
-    """The splits that leave no part empty. The parts take the outer batch axis, so it must be free."""
-    rows, columns = tile_counts(tile, product)
-    steps = step_count(product)
-    most = 2 * target.sm_count // (product.batch * rows * columns * tile.cluster)
-    counts = range(1, min(max(most, 1), MAX_SPLITS) + 1) if product.a.shape[0] == 1 else [1]
-    return [replace(tile, splits=n) for n in counts if ceil_div(steps, ceil_div(steps, n)) == n]
+def _few_rows_clocks(product: Product, target: Target) -> float:
+    """Only reading counts, by as many SMs as have a block."""
+    blocks = tile_counts(FEW_ROWS, product)[1]
+    rate = min(L2_BYTES_PER_CLOCK * blocks, MEMORY_BYTES_PER_CLOCK * target.sm_count)
+    return product.b.size * product.b.dtype.itemsize / rate
 
 
-def _clocks(tile: Tile, product: Product, target: Target) -> float:
-    rows, columns = tile_counts(tile, product)
-    if tile == FEW_ROWS:  # Only reading counts, by as many SMs as have a block.
-        rate = min(L2_BYTES_PER_CLOCK * columns, MEMORY_BYTES_PER_CLOCK * target.sm_count)
-        return product.b.size * product.b.dtype.itemsize / rate
-    waves = ceil_div(product.batch * rows * columns * tile.splits, max(target.sm_count // tile.cluster, 1))
-    main_loop = ceil_div(step_count(product), tile.splits) * _step_clocks(tile, product, target)
-
-    item_bytes = 4 if tile.splits > 1 else product.out.dtype.itemsize
-    extras = 0.0
-    if tile.splits == 1:
-        is_staged = kernel_name(product, target) == HOPPER and stages_addend(tile, product)
-        extras = (product.activation is not None) + (1 / 8 if is_staged else product.addend is not None)
-        if tile.take_turns and product.activation and not product.gated:
-            extras *= 1 + (tile.n - 128) / 320  # Measured with GELU: 160 and 192 columns cost more for each.
-    epilogue = 300 + tile.m * tile.n * (item_bytes / 64 + extras / 4)
-    if tile.take_turns:  # One warpgroup takes longer over it, but only the last is in the open.
-        busy = waves * max(main_loop, epilogue) + 2.5 * epilogue
+def _costed_tiles(product: Product, target: Target) -> list[tuple[float, Tile, int]]:
+    """Each tile that suits the product, between its clocks and the split of K that gives them."""
+    name = kernel_name(product, target)
+    clocks: Callable[[Tile, int], float]
+    if name == HOPPER:
+        tiles, clocks = _hopper_tiles(product), HopperCost(product, target.sm_count).clocks
     else:
-        busy = waves * (main_loop + epilogue)
+        tiles = list(FP32_TILES if name == "fp32" else PORTABLE_TILES)
+        clocks = partial(_block_per_job_clocks, product, target)
+    blocks_at_once = target.sm_count * (1 if name == HOPPER else 2)
+    steps, batch, swapped = step_count(product), product.batch, product.swapped()
+    costed = []
+    for tile in tiles:
+        rows, columns = tile_counts(tile, swapped if tile.swapped else product)
+        # The parts take the outer batch axis, so it must be free.
+        most = (
+            blocks_at_once // (batch * rows * columns * tile.cluster)
+            if product.a.shape[0] == 1 and not tile.swapped
+            else 1
+        )
+        wanted = {min(max(most // fraction, 1), MAX_SPLITS) for fraction in (1, 2)}
+        counts = {1, *(ceil_div(steps, ceil_div(steps, count)) for count in wanted)}  # No part is empty.
+        least, splits = min((clocks(tile, count), count) for count in counts)
+        costed.append((least, tile, splits))
+    return costed
 
-    operand_bytes = (product.a.size + product.b.size) * product.a.dtype.itemsize
-    total = max(busy, operand_bytes / (MEMORY_BYTES_PER_CLOCK * target.sm_count) + epilogue)
-    if tile.splits > 1:
-        parts_bytes = 4 * tile.splits * product.out.size
-        total += SECOND_LAUNCH_CLOCKS + parts_bytes / (MEMORY_BYTES_PER_CLOCK * target.sm_count)
-    return total + 1200 * (tile.cluster - 1)
+
+def _hopper_tiles(product: Product) -> list[Tile]:
+    tiles = list(HOPPER_TILES)
+    if product.gated:  # Each half is stored in panels of at least 16 columns.
+        tiles = [tile for tile in tiles if tile.n % 32 == 0]
+    if product.gated or not product.stores_by_tma or product.out.dtype.itemsize != 2:
+        tiles = [tile for tile in tiles if not tile.swapped]
+    if product.addend is not None and (product.activation or not can_stage_addend(product)):
+        tiles = [tile for tile in tiles if not (tile.take_turns and tile.n > 160)]  # These would spill.
+    return tiles
 
 
-def _step_clocks(tile: Tile, product: Product, target: Target) -> float:
-    if not product.uses_tensor_cores:
-        return FP32_STEP * (tile.m * tile.n / 128 + (tile.m + tile.n) / 8)
-    loading = (
-        (min(tile.m, product.a.shape[-2]) / tile.cluster_n + tile.n / tile.cluster_m)
-        * STEP_BYTES
-        / L2_BYTES_PER_CLOCK
-    )
-    if target.backend != HOPPER:
-        return tile.m * tile.n / 32 + loading / 2
-    # A wgmma of 64 x n takes n / 2 clocks, or the time to read its operands from shared memory.
-    multiplying = tile.m / 16 * max(tile.n / 2, 16 + tile.n / 4)
-    return max(multiplying, loading) + 0.1 * loading
+def _block_per_job_clocks(product: Product, target: Target, tile: Tile, splits: int) -> float:
+    rows, columns = tile_counts(tile, product)
+    waves = ceil_div(product.batch * rows * columns * splits, target.sm_count)
+    if product.uses_tensor_cores:
+        loading = (min(tile.m, product.a.shape[-2]) + tile.n) * STEP_BYTES / L2_BYTES_PER_CLOCK
+        step = tile.m * tile.n / 32 + loading / 2
+    else:
+        step = FP32_STEP * (tile.m * tile.n / 128 + (tile.m + tile.n) / 8)
+
+    item_bytes = 4 if splits > 1 else product.out.dtype.itemsize
+    extras = 0 if splits > 1 else (product.activation is not None) + (product.addend is not None)
+    epilogue = 300 + tile.m * tile.n * (item_bytes / 64 + extras / 4)
+    busy = waves * (ceil_div(step_count(product), splits) * step + epilogue)
+
+    memory_rate = MEMORY_BYTES_PER_CLOCK * target.sm_count
+    total = max(busy, (product.a.size + product.b.size) * product.a.dtype.itemsize / memory_rate + epilogue)
+    if splits > 1:
+        total += SECOND_LAUNCH_CLOCKS + 4 * splits * product.out.size / memory_rate
+    return total

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cuspear.dtypes import BF16, F16, F32, F64, I8, Array, DType, Shape
-from cuspear.kernels.gemm.tiling import FEW_ROWS, FP32_TILES, HOPPER_TILES, PORTABLE_TILES, Tile
+from cuspear.kernels.gemm.tile import Tile
+from cuspear.kernels.gemm.tiling import FEW_ROWS, FP32_TILES, HOPPER_TILES, PORTABLE_TILES, SMALL
 from cuspear.ops.gate import gate_vjp
 from cuspear.ops.gemm import gemm
 from cuspear.ops.linear import linear, linear_vjp
@@ -117,8 +118,16 @@ def _cases() -> Iterator[Case]:
     for tile in dict.fromkeys((*HOPPER_TILES, *PORTABLE_TILES)):
         yield with_tile(product_case(ragged), tile)
     # Residuals come through the ring: in two stages or one, in narrow panels, and between turns.
-    for tile in (HOPPER_TILES[2], HOPPER_TILES[4], HOPPER_TILES[6], HOPPER_TILES[-1]):
+    for tile in (
+        Tile(128, 256, cluster_n=2),
+        Tile(128, 160, True, cluster_m=2),
+        Tile(128, 192),
+        Tile(64, 64),
+    ):
         yield with_tile(_linear_case(ragged, residual=True), tile)
+    yield with_tile(product_case((296, 520, 1000), BF16, "nn"), Tile(128, 224))
+    yield with_tile(_linear_case((300, 520, 1000), BF16, "silu", gated=True), Tile(128, 224))
+    yield with_tile(_linear_case((650, 521, 328)), Tile(128, 160, True, cluster_m=2))
     yield with_tile(product_case((648, 520, 1000), BF16, "tn"), Tile(128, 256, cluster_n=2, splits=3))
     for tile in FP32_TILES:
         yield with_tile(product_case((300, 264, 70), F32), tile)
@@ -131,6 +140,10 @@ def _cases() -> Iterator[Case]:
     yield product_case(ragged, F32, "nn", tf32=True)
     yield product_case((650, 520, 1000), I8, "nn")
     yield product_case((72, 88, 112), batches=((3, 1), (2,)))
+    for dtype in (BF16, I8):
+        yield with_tile(product_case((19, 7, 45), dtype, "nn", batches=((3, 1), (5,))), SMALL)
+    yield with_tile(product_case((7, 19, 13), F32, "tt", tf32=True, scaled=True), SMALL)
+    yield with_tile(_linear_case((19, 21, 37), F16, "gelu", residual=True), SMALL)
     yield product_case((9, 520, 8192))
     for size in ((1, 520, 4096), (8, 37, 1304), (3, 16, 8)):
         yield with_tile(product_case(size, scaled=True), FEW_ROWS)
