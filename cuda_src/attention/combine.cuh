@@ -2,8 +2,8 @@
 //
 //     out = sum of weight_i out_i / sum of weight_i sum_i
 //
-// A block makes one row. A warp joins kSplitsPerWarp splits, all loaded at once because the time here is
-// latency, and a lane has four channels in each 128. Options: T, kDim, kSplitsPerWarp.
+// A block makes blockDim.y rows. A warp joins kSplitsPerWarp splits, all loaded at once because the time here
+// is latency, and a lane has four channels in each 128. Options: T, kDim, kSplitsPerWarp.
 #pragma once
 #include "attention/softmax.cuh"
 #include "common/divisor.cuh"
@@ -17,22 +17,21 @@ struct CombineArgs {
     View<float, 4> lse;                      // Optional.
     View<const float, 4> parts, statistics;  // As Problem's `out` and `statistics`.
     Divisor tokens, heads;
-    int splits, dim;
+    int rows, splits, dim;
     float rate;
 };
 
 template <class C>
 __global__ void __launch_bounds__(1024) combine(const __grid_constant__ CombineArgs<C> args) {
     constexpr int kRuns = ceil_div(C::kDim, 128), kSplits = C::kSplitsPerWarp;
-    __shared__ float warp_outs[kWarpSize][kRuns * 128], warp_peaks[kWarpSize], warp_totals[kWarpSize];
-    int batch = blockIdx.x;
+    __shared__ RowSums<kRuns * 128> of_all_warps[kWarpSize];
+    const int row = blockIdx.x * blockDim.y + threadIdx.y;
+    int batch = min(row, args.rows - 1);
     const int token = args.tokens.split_off(batch), head = args.heads.split_off(batch);
     const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize, lane = ptx::lane();
+    auto* of_warps = of_all_warps + threadIdx.y * warps;
     const float* statistics = args.statistics.at(batch, head, token);
     const float* parts = args.parts.at(batch, head, token) + 4 * lane;
-    const auto weight = [&](float peak, float highest) {
-        return peak == highest ? 1.f : ptx::exp2((peak - highest) * args.rate);  // Both may be -infinity.
-    };
     ptx::wait_for_previous_launch();
 
     float peak_and_sum[kSplits][2], part[kSplits][4 * kRuns], peak = -kInfinity;
@@ -48,21 +47,23 @@ __global__ void __launch_bounds__(1024) combine(const __grid_constant__ CombineA
     UNROLLED_FOR (int i = 0; i < kSplits; i++) peak = fmaxf(peak, peak_and_sum[i][0]);
     float total = 0.f, out[4 * kRuns] = {};
     UNROLLED_FOR (int i = 0; i < kSplits; i++) {
-        const float share = warp * kSplits + i < args.splits ? weight(peak_and_sum[i][0], peak) : 0.f;
+        const float share =
+            warp * kSplits + i < args.splits ? share_of_part(peak_and_sum[i][0], peak, args.rate) : 0.f;
         total = fmaf(share, peak_and_sum[i][1], total);
         UNROLLED_FOR (int j = 0; j < 4 * kRuns; j++) out[j] = fmaf(share, part[i][j], out[j]);
     }
-    UNROLLED_FOR (int j = 0; j < 4 * kRuns; j++) warp_outs[warp][j / 4 * 128 + 4 * lane + j % 4] = out[j];
-    if (lane == 0) warp_peaks[warp] = peak, warp_totals[warp] = total;
+    UNROLLED_FOR (int j = 0; j < 4 * kRuns; j++) of_warps[warp].out[j / 4 * 128 + 4 * lane + j % 4] = out[j];
+    if (lane == 0) of_warps[warp].peak = peak, of_warps[warp].total = total;
     __syncthreads();
+    if (row >= args.rows) return;
 
     for (int channel = threadIdx.x; channel < args.dim; channel += blockDim.x) {
         float sum = total = 0.f;
-        for (int i = 0; i < warps; i++) peak = fmaxf(peak, warp_peaks[i]);
+        for (int i = 0; i < warps; i++) peak = fmaxf(peak, of_warps[i].peak);
         for (int i = 0; i < warps; i++) {
-            const float share = weight(warp_peaks[i], peak);
-            total = fmaf(share, warp_totals[i], total);
-            sum = fmaf(share, warp_outs[i][channel], sum);
+            const float share = share_of_part(of_warps[i].peak, peak, args.rate);
+            total = fmaf(share, of_warps[i].total, total);
+            sum = fmaf(share, of_warps[i].out[channel], sum);
         }
         args.out.at(batch, head, token)[channel] = convert<typename C::T>(total == 0.f ? 0.f : sum / total);
     }

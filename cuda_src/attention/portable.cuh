@@ -4,6 +4,7 @@
 //
 // Options: those of problem.cuh; kWarps, kStages, kHoldsQueries, kSharedBytes.
 #pragma once
+#include "attention/operand_tile.cuh"
 #include "attention/warp_products.cuh"
 #include "ptx/grid.cuh"
 
@@ -23,29 +24,16 @@ template <class C>
 struct Portable {
     using T = typename C::T;
     static constexpr int kThreads = C::kWarps * kWarpSize, kStrips = C::kRows / (16 * C::kWarps);
-    static constexpr int kPanel = C::kDim == 32 ? 32 : 128 / sizeof(T),
-                         kColumns = ceil_div(C::kDim, kPanel) * kPanel;
     using Products = Either<kIsHalf<T>, TensorCoreProducts<C, kStrips>, FloatProducts<C, kStrips>>;
-    using KeyTile = SharedTile<T, C::kKeys, kColumns>;
+    using KeyTile = OperandTile<C, C::kKeys>;
     struct Shared {
-        SharedTile<T, C::kRows, kColumns> q;
+        OperandTile<C, C::kRows> q;
         KeyTile k[C::kStages], v[C::kStages];
     };
 
     const PortableArgs<C>& args;
     Shared& shared;
     const Job job;
-
-    INLINE void load_queries() const {
-        constexpr int kChunk = 16 / sizeof(T), kChunks = C::kDim / kChunk;
-        for (int i = threadIdx.x; i < C::kRows * kChunks; i += kThreads) {
-            const int row = i / kChunks, channel = i % kChunks * kChunk;
-            const Query query = args.problem.query(job, row);
-            ptx::copy_async<16>(shared.q.address(row, channel),
-                                args.q.at(query.batch, query.head, query.token) + channel,
-                                clamp(args.problem.dim - channel, 0, kChunk) * sizeof(T));
-        }
-    }
 
     // Keys past the sequence's end become zeros.
     template <bool kLoadsKeys = true, bool kLoadsValues = true>
@@ -62,7 +50,7 @@ struct Portable {
                     args.v.at(job.key_batch, job.key_head, token), args.v.stride[2], keys, dim);
         };
         if (step < job.steps) {
-            if (keys >= C::kKeys && dim == kColumns) {
+            if (keys >= C::kKeys && dim == KeyTile::kPanels * KeyTile::kPanelColumns) {
                 copy(Flag<true>{});
             } else {
                 copy(Flag<false>{});
@@ -84,7 +72,7 @@ struct Portable {
         if constexpr (kAlternates) load<true, false>(0, 0);
 #pragma unroll 1
         for (int step = 0; step < C::kStages - 1; step++) load(step, step);
-        load_queries();
+        load_queries<kThreads>(shared.q, args.q, args.problem, job);
         ptx::commit_copies();
         sync();
         products.begin(shared.q, first_row);

@@ -98,6 +98,17 @@ struct Softmax {
     }
 };
 
+// A row's weighted values and the sum of its weights, over some of its keys.
+template <int kDim>
+struct alignas(32) RowSums {
+    float out[kDim], peak, total;
+};
+
+// What the sums over a part of a row's keys count for, beside the part with the highest peak.
+INLINE float share_of_part(float peak, float highest, float rate) {
+    return peak == highest ? 1.f : ptx::exp2((peak - highest) * rate);  // Both may be -infinity.
+}
+
 INLINE float log_sum_exp(float peak, float total, float rate) {
     return total == 0.f ? -kInfinity : fmaf(peak, rate, log2f(total)) * 0.6931471805599453f;
 }

@@ -7,6 +7,21 @@
 
 namespace cuspear::attention {
 
+// Writes a row's statistics if `writes`, and returns the factor of its weighted values.
+template <class C>
+INLINE float finish_row(const Problem<C>& problem, const Job& job, const Query& query, float peak, float sum,
+                        bool writes) {
+    const float total = job.overflowed ? quiet_nan() : sum;
+    if (problem.statistics && writes) {
+        float* at = problem.statistics.at(query.batch, query.head, query.token, 2 * job.split);
+        at[0] = C::kSplit ? peak : log_sum_exp(peak, total, problem.rate);
+        if constexpr (C::kSplit) at[1] = total;
+    }
+    if constexpr (C::kSplit) return 1.f;
+    const float inverse = kIsHalf<typename C::T> ? ptx::reciprocal(total) : 1.f / total;
+    return total == 0.f ? 0.f : inverse;
+}
+
 template <class C>
 struct Strip {
     using T = typename C::T;
@@ -66,17 +81,9 @@ struct Strip {
         UNROLLED_FOR (int r = 0; r < 2; r++) {
             const Query query = problem.query(job, row(r));
             const bool exists = row(r) < job.rows;
-            const float sum = softmax.total(r), total = job.overflowed ? __int_as_float(0x7fc00000) : sum;
-            if (problem.statistics && exists && ptx::lane() % 4 == 0) {
-                float* at = problem.statistics.at(query.batch, query.head, query.token, 2 * job.split);
-                at[0] = C::kSplit ? softmax.peak[r] : log_sum_exp(softmax.peak[r], total, problem.rate);
-                if constexpr (C::kSplit) at[1] = total;
-            }
-            const float inverse = kIsHalf<T> ? ptx::reciprocal(total) : 1.f / total;
-            store_row(problem.out.at(query.batch, query.head, query.token) + job.split * C::kDim, r,
-                      C::kSplit      ? 1.f
-                      : total == 0.f ? 0.f
-                                     : inverse,
+            const float factor = finish_row(problem, job, query, softmax.peak[r], softmax.total(r),
+                                            exists && ptx::lane() % 4 == 0);
+            store_row(problem.out.at(query.batch, query.head, query.token) + job.split * C::kDim, r, factor,
                       exists ? problem.dim : 0);
         }
     }

@@ -60,13 +60,13 @@ struct alignas(8 * kWidth) SharedTile {
         load_fragment<kTransposed>(b, n + ptx::lane() / 16 * 8, slice, ptx::lane() / 8 % 2);
     }
 
-    // The block's kThreads start to copy rows [kFirstRow, kFirstRow + kCount) from `source`, whose rows are
+    // kThreads neighbours start to copy rows [kFirstRow, kFirstRow + kCount) from `source`, whose rows are
     // 16-byte aligned. What lies beyond its `rows` x `columns` becomes zero. kWhole promises that nothing
     // does, which saves several instructions a copy.
     template <int kThreads, bool kWhole = false, int kFirstRow = 0, int kCount = kRows>
     INLINE void copy_async(const T* source, i64 row_stride, int rows, int columns) {
         constexpr int kAcross = kWidth / 16, kDown = kThreads / kAcross;
-        const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kChunk;
+        const int row = threadIdx.x % kThreads / kAcross, column = threadIdx.x % kAcross * kChunk;
         source += row * row_stride + column;
         UNROLLED_FOR (int down = 0; down < kCount; down += kDown) {
             if (kCount % kDown && row + down >= kCount) break;

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cuspear.dtypes import F32
-from cuspear.kernels.attention import flash_parts, flash_tiling
+from cuspear.kernels.attention import decode_tiling, flash_parts, flash_tiling
 from cuspear.kernels.attention.flash_parts import Mask, Score
 from cuspear.kernels.attention.flash_tiling import Tile, Workload
 from cuspear.kernels.copy import index_argument, staged_input, staged_output
@@ -14,11 +14,12 @@ from cuspear.kernels.packing import packing_fields
 from cuspear.kernels.tiles import WARPGROUP, panel_map
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
-from cuspear.runtime.target import HOPPER
+from cuspear.runtime.target import HOPPER, PORTABLE
 from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import TensorMap, can_map
 
 MAX_TOKENS = 2**29  # A position, plus or minus a window's side, fits an int.
+COMBINE_WARPS = 8  # In a block, at least.
 FEW_QUERIES = 16  # Reading their keys takes far longer than reading their mask.
 
 
@@ -103,7 +104,7 @@ def plan_attention(
     if out.size == 0:
         return
     work = call.workload()
-    tile = tile or flash_tiling.choose_tile(work, plan.target)
+    tile = tile or decode_tiling.choose_tile(work, plan.target) or flash_tiling.choose_tile(work, plan.target)
     longest = max(call.q.shape[2] * tile.packed_heads, call.k.shape[2])
     if longest > MAX_TOKENS:
         raise ValueError(f"flash attention takes up to {MAX_TOKENS} tokens in a batch row, got {longest}")
@@ -118,6 +119,8 @@ def plan_attention(
     part_statistics = plan.empty((batch, heads, tokens, tile.splits * 2), F32)
     _attend(plan, parts, part_statistics, call, tile, work)
     per_warp = flash_tiling.MAX_SPLITS // 32
+    rows, warps = batch * heads * tokens, ceil_div(tile.splits, per_warp)
+    rows_per_block = ceil_div(COMBINE_WARPS, warps)
     with staged_output(plan, out, lambda x: dim == 1 or x.strides[-1] == 1) as target:
         plan.launch(
             Kernel(
@@ -127,14 +130,15 @@ def plan_attention(
                 kDim=work.dim,
                 kSplitsPerWarp=per_warp,
             ),
-            grid=batch * heads * tokens,
-            block=32 * ceil_div(tile.splits, per_warp),
+            grid=ceil_div(rows, rows_per_block),
+            block=(32 * warps, rows_per_block),
             out=target,
             lse=statistics,
             parts=parts,
             statistics=part_statistics,
             tokens=divisor(tokens),
             heads=divisor(heads),
+            rows=rows,
             splits=tile.splits,
             dim=dim,
             rate=call.rate,
@@ -172,8 +176,8 @@ def _attend(plan: Plan, out: Tensor, statistics: Tensor, call: Attention, tile: 
         "kStages": tile.stages,
         "kSplit": tile.splits > 1,
     }
-    launch = _launch_hopper if tile.kernel == HOPPER else _launch_portable
-    launch(plan, call, tile, work, options, problem, tiles, repeats)
+    launches = {HOPPER: _launch_hopper, PORTABLE: _launch_portable, decode_tiling.DECODE: _launch_decode}
+    launches[tile.kernel](plan, call, tile, work, options, problem, tiles, repeats)
 
 
 def _launch_hopper(
@@ -249,4 +253,38 @@ def _launch_portable(
         band=divisor(band),
         tiles=divisor(tiles),
         repeats=repeats,
+    )
+
+
+def _launch_decode(
+    plan: Plan,
+    call: Attention,
+    tile: Tile,
+    work: Workload,
+    options: dict[str, Any],
+    problem: dict[str, Any],
+    tiles: int,
+    repeats: int,
+) -> None:
+    shared_bytes = decode_tiling.shared_bytes(tile, work)
+    q, k, v = (staged_input(plan, x, Tensor.is_vectorized) for x in (call.q, call.k, call.v))
+    plan.launch(
+        Kernel(
+            "attention/decode.cuh",
+            "attention::decode_in_clusters" if tile.cluster > 1 else "attention::decode",
+            *call.headers,
+            **options,
+            kWarps=tile.warps,
+            kCluster=tile.cluster,
+            kHoldsQueries=tile.holds_queries,
+            kSharedBytes=shared_bytes,
+        ),
+        grid=tiles * repeats * tile.cluster,
+        block=32 * tile.warps,
+        shared_bytes=shared_bytes,
+        q=q,
+        k=k,
+        v=v,
+        problem=problem,
+        repeats=divisor(repeats),
     )

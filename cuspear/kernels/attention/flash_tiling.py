@@ -23,15 +23,16 @@ Choice = TypeVar("Choice")
 
 @dataclass(frozen=True)
 class Tile:
-    kernel: str  # HOPPER or PORTABLE.
+    kernel: str  # HOPPER, PORTABLE or DECODE.
     rows: int
     keys: int
-    warps: int = 4  # Portable only. Hopper has a warpgroup for each 64 rows.
+    warps: int = 4  # Hopper instead has a warpgroup for each 64 rows.
     stages: int = 2
     packed_heads: int = 1  # See cuda_src/attention/problem.cuh.
     splits: int = 1
+    cluster: int = 1  # Decode only: blocks that share a job.
     scratch_bytes: int = 0  # Of shared memory for each row, which the score uses.
-    holds_queries: bool = False  # Portable only: in registers.
+    holds_queries: bool = False  # In registers, which Hopper never does.
     cost: float = 1.0  # Measured time for each score, beside the other tiles for its dim.
 
 
@@ -65,12 +66,6 @@ SENTENCE_TILES = {
     32: Tile(PORTABLE, 16, 32, warps=1, holds_queries=True),
     128: Tile(PORTABLE, 32, 32, warps=2, holds_queries=True),
 }
-# Blocks of one warp, each with 16 KB of the cache on its way. More in flight only lengthens the tail.
-DECODE_TILES = {
-    64: Tile(PORTABLE, 16, 64, warps=1, holds_queries=True),
-    128: Tile(PORTABLE, 16, 32, warps=1, holds_queries=True),
-    256: Tile(PORTABLE, 16, 16, warps=1),
-}
 # The first of a pair has two strips for each warp, and is taken if it fills the card.
 FLOAT_TILES = {
     64: (Tile(PORTABLE, 128, 64), Tile(PORTABLE, 64, 32)),
@@ -97,7 +92,7 @@ class Workload:
     def row_bytes(self, tile: Tile) -> int:
         """Of a row of q, k or v in shared memory."""
         return round_up(
-            self.dim * self.dtype.itemsize, 64 if tile.kernel == PORTABLE and self.dim == 32 else 128
+            self.dim * self.dtype.itemsize, 64 if tile.kernel != HOPPER and self.dim == 32 else 128
         )
 
     def tiles(self, tile: Tile) -> int:
@@ -147,7 +142,7 @@ def unsplit_tile(work: Workload, target: Target) -> Tile:
     choices = (
         (Tile(HOPPER, 128, _keys_beside_score(work)),)
         if work.score_registers
-        else _for_dim(HOPPER_TILES, work)
+        else for_dim(HOPPER_TILES, work)
     )
     packed = (replace(tile, packed_heads=math.gcd(work.group, tile.rows)) for tile in choices)
     return min(packed, key=lambda tile: _hopper_time(tile, work, target))
@@ -162,15 +157,13 @@ def _is_short(work: Workload) -> bool:
 def _portable_tile(work: Workload, target: Target) -> Tile:
     rows = work.queries * work.group
     if work.dtype == F32:
-        choices = _for_dim(FLOAT_TILES, work)
+        choices = for_dim(FLOAT_TILES, work)
         waves = work.tiles(choices[0]) / target.sm_count
         is_large = rows > 64 and not work.score_registers and waves >= (4 if work.is_triangular else 1.5)
         return choices[0 if is_large else -1]
-    if rows <= 16:
-        return _for_dim(DECODE_TILES, work)
     if _is_short(work):
-        return _for_dim(SENTENCE_TILES, work)
-    return _for_dim(SHORT_TILES if rows <= 64 or work.score_registers else PORTABLE_TILES, work)
+        return for_dim(SENTENCE_TILES, work)
+    return for_dim(SHORT_TILES if rows <= 64 or work.score_registers else PORTABLE_TILES, work)
 
 
 def _keys_beside_score(work: Workload) -> int:
@@ -188,5 +181,5 @@ def _hopper_time(tile: Tile, work: Workload, target: Target) -> float:
     return rows * (round_up(keys, tile.keys) + JOB_KEYS) * tile.cost
 
 
-def _for_dim(table: dict[int, Choice], work: Workload) -> Choice:
+def for_dim(table: dict[int, Choice], work: Workload) -> Choice:
     return next(choice for dim, choice in table.items() if dim >= work.dim)

@@ -189,11 +189,16 @@ def _decode() -> Iterator[Case]:
     yield _case((4, 8, 2, 2, 2500, 128), kv_lengths=lengths, is_causal=True, window=(300, None))
     yield _case((1, 8, 2, 7, 2500, 128), packing=(0, 1, 2, 2, 6), kv_lengths=lengths, is_causal=True)
     yield _case((70, 2, 2, 1, 200, 64))
+    for batch in (1, 10, 20):  # Clusters of 8, 4 and 2, with a row more or less than they have blocks.
+        yield _case((batch, 6, 2, 3, 700, 64), is_causal=True)
+        yield _case((batch, 2, 2, 1, 700, 64), return_lse=True)
+    yield _case((1, 16, 1, 1, 9001, 128))  # Too long for one cluster.
+    yield _case((2, 4, 1, 1, 9001, 128), attention=_flash_with_bad_lengths, kv_lengths=(9002, 4000))
     yield _case((1, 71, 1, 1, 1300, 64))
     yield _case((2, 16, 1, 9, 1300, 64), is_causal=True)
     yield _case((2, 4, 1, 1, 1300, 64), F16)
     yield _case((2, 4, 1, 1, 1300, 64), F32, kv_lengths=(1300, 77))
-    for dim in (37, 80, 256):
+    for dim in (24, 37, 80, 192, 256):
         yield _case((2, 4, 2, 1, 1300, dim), kv_lengths=(1300, 77))
 
 
