@@ -13,7 +13,7 @@ from cuspear.dtypes import BF16, F32, F64, I32
 from cuspear.ops.attention_vjp import joined_attention_vjp
 from cuspear.ops.dispatch import copy, dry_run
 from cuspear.runtime.guards import GuardedMemory
-from cuspear.runtime.target import Target
+from cuspear.runtime.target import HOPPER, PORTABLE, Target, planned_for
 from cuspear.testing.families.attention_backward import backward_tolerance
 
 place = gemm_helpers.place
@@ -222,6 +222,17 @@ def test_malformed_cu_seqlens_on_the_device_stay_in_bounds(place, bounds):
 
 
 @gpu_only
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_no_job_waits_for_one_that_malformed_cu_seqlens_left_out(place, is_causal):
+    arrays = list(map(place.put, random_inputs(1, 2, 1, 1500, 1500)))
+    guarded = GuardedMemory()
+    for bounds in np.random.default_rng(0).integers(-100, 1600, (20, 7), I32):
+        with guarded.allocating(0x7F):
+            gradients(arrays, cu_seqlens=place.put(bounds), is_causal=is_causal, deterministic=True)
+    assert guarded.breaches() == []
+
+
+@gpu_only
 def test_offsets_beyond_32_bits(place):
     arrays = random_inputs(2, 1, 1, 130, 130)
     buffer = cs.zeros((2, 2**31 // DIM + 8, DIM), device="cuda")  # Its second row starts past 2^31.
@@ -257,6 +268,26 @@ def test_every_run_gives_the_same_bits(place, dim, deterministic):
     _, pullback = cs.flash_attention_vjp(*qkv, is_causal=True, deterministic=deterministic)
     promised = slice(0 if deterministic else 1, None)
     assert len({b"".join(map(bits, pullback(dout)[promised])) for _ in range(20)}) == 1
+
+
+@gpu_only
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_ordered_sums_need_no_more_blocks_than_the_card_holds(place, is_causal):
+    *qkv, dout = arrays = random_inputs(1, 24, 24, 1000, 1000)
+    _, pullback = cs.flash_attention_vjp(*map(place.put, qkv), is_causal=is_causal, deterministic=True)
+    with planned_for(1000):
+        runs = [pullback(place.put(dout)) for _ in range(5)]
+    assert len({bits(run.q) for run in runs}) == 1
+    assert_gradients([x[:, -1:] for x in runs[0]], [x[:, -1:] for x in arrays], is_causal=is_causal)
+
+
+@pytest.mark.parametrize("backend", [HOPPER, PORTABLE])
+@pytest.mark.parametrize(("heads", "queries", "keys"), [(32, 2048, 2048), (1, 65536, 77)])
+def test_few_keys_still_fill_the_card(backend, heads, queries, keys):
+    q, k = np.empty((1, heads, queries, DIM), BF16), np.empty((1, 1, keys, DIM), BF16)
+    with dry_run(Target(backend=backend)) as plans:
+        gradients([q, k, k, q])
+    assert plans[-1].launches[1].grid[0] >= 8 * -(-keys // 128)
 
 
 def test_bad_arguments_are_refused(place):

@@ -8,6 +8,14 @@ constexpr int kWarpgroupSize = 4 * kWarpSize;
 
 INLINE int lane() { return threadIdx.x % kWarpSize; }
 
+// The same, but what is derived from it is worked out where it is used, and not kept in registers throughout
+// a loop.
+INLINE u32 fresh_lane() {
+    u32 lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane % kWarpSize;
+}
+
 // The shuffle tells the compiler that the whole warp agrees, so what follows can use uniform registers.
 INLINE int warp() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0); }
 

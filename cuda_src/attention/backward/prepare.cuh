@@ -1,13 +1,14 @@
-// Each query's Statistics, and zeros for the sums of dq if there are any. A warp for each strip of queries.
+// Each query's Statistics, and the zeros that the key side starts from. A warp for each strip of queries.
 //
 // The forward pass's log-sum-exp gives the weights unless it is so large that its rounding would show: beside
 // 1e10, log 2 is lost. A block that has such a query finds the peaks and totals of its scores again.
 //
 // Options: those of sweep.cuh, on the query side; kSharedBytes.
 #pragma once
-#include "attention/backward/query_sums.cuh"
+#include "attention/backward/gradient.cuh"
 #include "attention/backward/sweep.cuh"
 #include "common/group_sum.cuh"
+#include "ptx/grid.cuh"
 
 namespace cuspear::attention::backward {
 
@@ -18,7 +19,9 @@ struct PrepareArgs {
     SweepArgs<C> sweep;
     View<const typename C::T, 4> out;
     View<const float, 3> lse;
-    QuerySums sums;  // Optional.
+    Gradient<typename C::T> dq;  // Its sums, if given, are cleared; else its result where no key is seen.
+    View<u32, 1> counters;       // Optional: those of hopper.cuh.
+    int counter_count;
 };
 
 // The dot product of two aligned rows, by a quad.
@@ -47,9 +50,10 @@ INLINE float quad_dot(const T* a, const T* b, int dim) {
 template <class Block>
 INLINE void find_peaks(Statistics (&queries)[2], const Block& block) {
     Softmax<true, 0> softmax;
-    block.for_each_step([&](const typename Block::Step& step) {
+    block.for_each_step([&](int number, int stage) {
         typename Block::Scores s = {};
-        block.find_scores(s, step);
+        block.add_dots(s, 0, stage);
+        block.score(s, number);
         softmax.update(s[0], {0.f, 0.f}, block.args.rate);
     });
     UNROLLED_FOR (int r = 0; r < 2; r++) {
@@ -61,18 +65,20 @@ INLINE void find_peaks(Statistics (&queries)[2], const Block& block) {
 
 template <class C>
 __global__ void __launch_bounds__(C::kWarps* kWarpSize) prepare(const __grid_constant__ PrepareArgs<C> args) {
-    using Block = Sweep<C, 1>;
+    using Block = Sweep<C, 1, 1>;
     static_assert(Block::kStrips == 1 && !C::kIsKeySide);
     ptx::wait_for_previous_launch();
+    for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < args.counter_count;
+         i += i64(gridDim.x) * blockDim.x)
+        args.counters.data[i] = 0;
     const Job job = args.sweep.job();
     if (!job.exists()) return;
     const Block block = {args.sweep, dynamic_shared<typename Block::Shared, C::kSharedBytes>(), job};
 
-    if (args.sums.strips && block.first_row(0) < job.rows) {
-        float4* sums =
-            args.sums.template strip<C::kDim>(args.sums.number(job, job.head, block.first_row(0))) +
-            ptx::lane();
-        UNROLLED_FOR (int i = 0; i < Block::kChannels / 8; i++) sums[i * kWarpSize] = {};
+    const Keys seen = args.sweep.side.visible(job, block.first_row(0));
+    if (args.dq.sums || (args.dq.result && seen.begin >= seen.end)) {
+        const float zeros[C::kDim / 2] = {};
+        args.dq.store_rows(job, block.first_row(0), zeros);
     }
 
     Statistics queries[2] = {};

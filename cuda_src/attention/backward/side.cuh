@@ -24,35 +24,53 @@ struct alignas(16) Statistics {
     }
 };
 
-// Rows and columns count from the first of their sequence.
+// Rows and columns count from the first of their sequence. Step n covers tile n / group of the columns, for
+// head n % group. A job takes every `splits`-th of the steps that its rows meet, from the top down.
 struct Job {
-    int batch, head;
+    int batch, head, split;
     int offset;         // The sequence's first token.
     int rows, columns;  // Of the sequence.
     int first_row;
-    int first_column, steps;
+    int top_step, bottom_step;
     int first_strip;  // Of the sequence, when each is padded to whole strips.
 
     INLINE bool exists() const { return 0 <= first_row && first_row < rows; }
+    INLINE bool has_steps() const { return top_step >= bottom_step; }
 };
 
+struct Step {
+    int head;  // On the key side, of the queries. On the query side, the job's own.
+    int first_column;
+};
+
+// A series is the jobs of one batch row, head and split. Jobs are numbered in bands of a few series, whose
+// operands share L2, and within a band tile by tile, so that its long jobs come before its short ones.
 struct Side {
     Packing packing;  // Of the rows, and if they are packed, of the columns too.
     Window window;
-    Divisor heads;
-    int columns;  // Of a batch row.
+    int columns;    // Of a batch row.
+    Divisor group;  // The heads of columns that each head of rows meets.
+    Divisor band, tiles, splits, heads;
+    int series;
+    // 1; or -1 for a mirror image, in which the tiles of rows count from the last and those of columns
+    // from `column_origin`, which is otherwise 0.
+    int direction, column_origin;
 
-    // `tile` numbers the row tiles of one head; `rest` numbers heads, then batch rows.
+    // By a whole warp.
     template <int kRows, int kColumns>
-    INLINE Job job(int tile, int rest) const {
+    INLINE Job job(int number) const {
+        const int in_band = band.split_off(number);
+        int tile = tiles.split_off(number), rest = number * band.value + in_band;
+        if (direction < 0) tile = tiles.value - 1 - tile;
         Job job = {};
+        job.rows = rest < series ? packing.tokens : 0;
+        job.columns = columns;
+        job.split = splits.split_off(rest);
         job.head = heads.split_off(rest);
         job.batch = rest;
-        job.rows = packing.tokens;
-        job.columns = columns;
-        if (packing.cu_seqlens) {
+        if (packing.cu_seqlens && job.rows) {
             const auto first_tile = [&](int n) { return packing.boundary(n) / kRows + n; };
-            const int sequence = packing.find(tile, first_tile);
+            const int sequence = packing.find_by_warp(tile, first_tile);
             tile -= first_tile(sequence);
             job.offset = packing.boundary(sequence);
             job.rows = packing.length(sequence);
@@ -61,10 +79,26 @@ struct Side {
         }
         job.first_row = tile * kRows;
         if (!job.exists()) return job;
-        job.first_column = visible(job, job.first_row).begin / kStripRows * kStripRows;
-        const int end = visible(job, min(job.first_row + kRows, job.rows) - 1).end;
-        job.steps = ceil_div(max(end - job.first_column, 0), kColumns);
+        const Keys met = steps_met<kRows, kColumns>(job, job.first_row);
+        job.top_step =
+            job.split + (splits.quotient(met.end - job.split + splits.value - 1) - 1) * splits.value;
+        job.bottom_step = met.begin;
         return job;
+    }
+
+    // The steps that a tile of the job's sequence meets.
+    template <int kRows, int kColumns>
+    INLINE Keys steps_met(const Job& job, int first_row) const {
+        const int begin = visible(job, first_row).begin / kColumns;
+        const int end = ceil_div(max(visible(job, min(first_row + kRows, job.rows) - 1).end, 0), kColumns);
+        if (direction > 0) return {begin * group.value, end * group.value};
+        return {(column_origin + 1 - end) * group.value, (column_origin + 1 - begin) * group.value};
+    }
+
+    template <int kColumns>
+    INLINE Step step(const Job& job, int number) const {
+        const int in_group = group.split_off(number);
+        return {job.head * group.value + in_group, (column_origin + direction * number) * kColumns};
     }
 
     // The columns that a row meets: none, if it lies beyond its sequence.
@@ -95,34 +129,5 @@ struct Side {
     // Of accumulator i, less this lane's 2 (lane % 4).
     static INLINE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 };
-
-// Writes factor * sums, a warp's strip of accumulators, to [batch, head, token, channel]. `dim` and the
-// alignment of the rows are multiples of 4.
-template <class T, int N>
-INLINE void store_strip(const View<T, 4>& out, const Job& job, int first_row, int dim, const float (&sums)[N],
-                        float factor) {
-    const int quarter = ptx::lane() % 4;
-    UNROLLED_FOR (int r = 0; r < 2; r++) {
-        const int row = first_row + ptx::lane() / 4 + 8 * r, channels = row < job.rows ? dim : 0;
-        T* target = out.at(job.batch, job.head, job.offset + row);
-        UNROLLED_FOR (int first = 0; first < 2 * N; first += 16) {
-            const float* d = sums + first / 2 + 2 * r;
-            const float low[] = {d[0] * factor, d[1] * factor}, high[] = {d[4] * factor, d[5] * factor};
-            if constexpr (kIsHalf<T>) {
-                // Neighbouring lanes swap a pair, so that a quad writes a whole sector of 32 bytes.
-                const u32 pairs[] = {ptx::pack_pair<T>(low[0], low[1]), ptx::pack_pair<T>(high[0], high[1])};
-                const bool is_odd = quarter % 2;
-                const u32 received = __shfl_xor_sync(kWholeWarp, is_odd ? pairs[0] : pairs[1], 1);
-                const Pack<T, 4> four = {{is_odd ? received : pairs[0], is_odd ? pairs[1] : received}};
-                const int at = first + is_odd * 8 + quarter / 2 * 4;
-                if (at < channels) four.store(target + at);
-            } else {
-                const int at = first + 2 * quarter;
-                if (at < channels) store_run<2>(target + at, low);
-                if (at + 8 < channels) store_run<2>(target + at + 8, high);
-            }
-        }
-    }
-}
 
 }  // namespace cuspear::attention::backward

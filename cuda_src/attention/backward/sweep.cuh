@@ -1,21 +1,23 @@
 // A block's walk along the columns of its job, for sm_80 and newer. cp.async keeps one step ahead.
 //
-// Options: T; kDim, the head dim rounded up to 16; Score; kIsKeySide; kRows and kColumns, the tile; kWarps.
+// Options: T; kDim, the head dim rounded up to 16; Score; kIsKeySide; kRows and kColumns, the tile; kWarps;
+// kUsesWgmma, on Hopper.
 #pragma once
-#include "attention/backward/side.cuh"
+#include "attention/backward/scores.cuh"
+#include "attention/backward/warpgroup_products.cuh"
 #include "attention/warp_products.cuh"
 
 namespace cuspear::attention {
 
 // The options under which the forward pass's products multiply rows by columns, and what they add to.
-template <class C>
+template <class C, bool kHoldsRows = false>
 struct SweepProducts {
     using T = typename C::T;
     static constexpr int kDim = C::kDim, kKeys = C::kColumns;
-    static constexpr bool kHoldsQueries = false;
+    static constexpr bool kHoldsQueries = kHoldsRows;
 };
-template <class C>
-struct Strip<SweepProducts<C>> {
+template <class C, bool kHoldsRows>
+struct Strip<SweepProducts<C, kHoldsRows>> {
     float o[C::kDim / 2] = {};
 };
 
@@ -34,35 +36,29 @@ struct SweepArgs {
     View<float, 4> statistics;  // [batch, head, token], a Statistics each.
     Side side;
     typename C::Score score;
-    Divisor tiles, group;  // A group's query heads share a key head.
+    Divisor sharing;  // The heads of rows that meet the same head of columns.
     int dim;
     float rate;  // See softmax.cuh.
 
-    // Under a causal mask, the longest jobs come first.
-    INLINE Job job() const {
-        int rest = blockIdx.x;
-        const int tile = tiles.split_off(rest);
-        return side.job<C::kRows, C::kColumns>(C::kIsKeySide ? tile : tiles.value - 1 - tile, rest);
-    }
+    INLINE Job job() const { return side.job<C::kRows, C::kColumns>(blockIdx.x); }
 };
 
-// With kOperands = 1, only what the scores need is loaded.
-template <class C, int kOperands>
+// Operand 0 is the scored one and operand 1 the valued. Shared memory has the first kRowOperands of the rows,
+// and the first kColumnOperands of the columns.
+template <class C, int kRowOperands, int kColumnOperands>
 struct Sweep {
     using T = typename C::T;
     static constexpr int kThreads = C::kWarps * kWarpSize, kStrips = C::kRows / (kStripRows * C::kWarps);
     static constexpr int kPanel = 128 / sizeof(T), kChannels = ceil_div(C::kDim, kPanel) * kPanel;
-    using Products =
+    using WarpProducts =
         Either<kIsHalf<T>, TensorCoreProducts<SweepProducts<C>, kStrips>, FloatProducts<SweepProducts<C>>>;
+    using Products = Either<C::kUsesWgmma, WarpgroupProducts<SweepProducts<C>>, WarpProducts>;
     using Scores = typename Products::Scores;
     using Sums = Strip<SweepProducts<C>>[kStrips];
     struct Shared {
-        SharedTile<T, C::kRows, kChannels> rows[kOperands];
-        SharedTile<T, C::kColumns, kChannels> columns[2][kOperands];
+        SharedTile<T, C::kRows, kChannels> rows[kRowOperands];
+        SharedTile<T, C::kColumns, kChannels> columns[2][kColumnOperands];
         Statistics statistics[2][C::kColumns];  // On the key side.
-    };
-    struct Step {
-        int head, first_column, stage;
     };
 
     const SweepArgs<C>& args;
@@ -75,50 +71,52 @@ struct Sweep {
     INLINE int row(int strip, int r) const {
         return min(first_row(strip) + ptx::lane() / 4 + 8 * r, job.rows - 1);
     }
+    INLINE Step step(int number) const { return args.side.template step<C::kColumns>(job, number); }
 
-    // On the key side, the steps cover one query head of the group after another.
+    // Before the steps: the valued rows pass through shared memory into the registers of `products`.
+    template <class Holding>
+    INLINE void hold_valued_rows(Holding& products) const {
+        load(shared.rows[0], args.rows.valued, job.head, job.first_row, job.rows);
+        ptx::commit_copies();
+        ptx::wait_for_copies<0>();
+        __syncthreads();
+        products.begin(shared.rows[0], row_in_tile);
+        __syncthreads();
+    }
+
+    // Calls visit(number, stage) for each step, where `stage` holds its columns.
     template <class Visit>
     INLINE void for_each_step(Visit visit) const {
-        if (job.steps == 0) return;
-        const int first_head = C::kIsKeySide ? job.head * args.group.value : args.group.quotient(job.head);
-        const int end_head = first_head + (C::kIsKeySide ? args.group.value : 1);
-        const int end_column = job.first_column + job.steps * C::kColumns;
-        Step next = {first_head, job.first_column, 0};
-        load(shared.rows, args.rows, job.head, job.first_row, job.rows);
-        load_columns(next);
-        while (next.head < end_head) {
-            const Step step = next;
-            next.stage ^= 1;
-            next.first_column += C::kColumns;
-            if (next.first_column == end_column) next.first_column = job.first_column, next.head++;
+        if (!job.has_steps()) return;
+        UNROLLED_FOR (int i = 0; i < kRowOperands; i++)
+            load(shared.rows[i], i ? args.rows.valued : args.rows.scored, job.head, job.first_row, job.rows);
+        load_columns(step(job.top_step), 0);
+        for (int number = job.top_step, stage = 0; number >= job.bottom_step; stage ^= 1) {
+            const int next = number - args.side.splits.value;
             ptx::wait_for_copies<0>();
+            if constexpr (C::kUsesWgmma) ptx::fence_shared_for_async();
             __syncthreads();  // This step's tiles have landed, and every warp has finished with the last's.
-            if (next.head < end_head) load_columns(next);
-            visit(step);
+            if (next >= job.bottom_step) load_columns(step(next), stage ^ 1);
+            visit(number, stage);
+            number = next;
         }
     }
 
-    // Adds the dot products of rows and columns for operand 0 (scored) or 1 (valued).
-    INLINE void add_dots(Scores& s, int operand, const Step& step) const {
-        Products().scores(s, shared.rows[operand], row_in_tile, shared.columns[step.stage][operand]);
+    // Adds the dot products of an operand's rows and columns.
+    INLINE void add_dots(Scores& s, int operand, int stage) const {
+        Products().scores(s, shared.rows[operand], row_in_tile, shared.columns[stage][operand]);
     }
 
     // sums += weights times the columns' operand.
-    INLINE void add_weighted(Sums& sums, const Scores& weights, int operand, const Step& step) const {
-        Products().add_values(sums, weights, shared.columns[step.stage][operand]);
+    INLINE void add_weighted(Sums& sums, const Scores& weights, int operand, int stage) const {
+        Products().add_values(sums, weights, shared.columns[stage][operand]);
     }
 
-    // `s` starts as zeros. Hidden pairs get -infinity.
-    INLINE void find_scores(Scores& s, const Step& step) const {
-        add_dots(s, 0, step);
+    // Turns the dot products of operand 0 into scores. Hidden pairs get -infinity.
+    INLINE void score(Scores& s, int number) const {
+        const Step step = this->step(number);
         UNROLLED_FOR (int strip = 0; strip < kStrips; strip++) {
-            if constexpr (!kSame<typename C::Score, PositivelyScaled>) {
-                UNROLLED_FOR (int i = 0; i < C::kColumns / 2; i++) {
-                    const int column = step.first_column + ptx::lane() % 4 * 2 + Side::column_of(i);
-                    s[strip][i] =
-                        score(s[strip][i], step, row(strip, i / 2 % 2), min(column, job.columns - 1));
-                }
-            }
+            make_scores<C::kIsKeySide>(s[strip], args.score, job, first_row(strip), step);
             const Keys shown = args.side.visible_to_strip(job, first_row(strip));
             if (step.first_column < shown.begin || step.first_column + C::kColumns > shown.end)
                 args.side.hide(s[strip], job, first_row(strip), step.first_column, -kInfinity);
@@ -126,35 +124,29 @@ struct Sweep {
     }
 
   private:
-    INLINE float score(float dot, const Step& step, int row, int column) const {
-        const int query = C::kIsKeySide ? column : row, key = C::kIsKeySide ? row : column;
-        const int position = query + (C::kIsKeySide ? job.rows - job.columns : job.columns - job.rows);
-        const int head = C::kIsKeySide ? step.head : job.head;
-        return args.score.row({job.batch, head, job.offset + query, position, job.offset})(dot, {key, 0});
-    }
-
     // Tokens past the sequence's end become zeros.
     template <int kCount>
-    INLINE void load(SharedTile<T, kCount, kChannels> (&tiles)[kOperands], const Operands<T>& from, int head,
+    INLINE void load(SharedTile<T, kCount, kChannels>& tile, const View<const T, 4>& view, int head,
                      int first, int end) const {
-        UNROLLED_FOR (int operand = 0; operand < kOperands; operand++) {
-            const View<const T, 4>& view = operand ? from.valued : from.scored;
-            const T* source = view.at(job.batch, head, job.offset + first);
-            if (end - first >= kCount && args.dim == kChannels) {
-                tiles[operand].template copy_async<kThreads, true>(source, view.stride[2], kCount, kChannels);
-            } else {
-                tiles[operand].template copy_async<kThreads>(source, view.stride[2], end - first, args.dim);
-            }
+        const T* source = view.at(job.batch, head, job.offset + first);
+        if (end - first >= kCount && args.dim == kChannels) {
+            tile.template copy_async<kThreads, true>(source, view.stride[2], kCount, kChannels);
+        } else {
+            tile.template copy_async<kThreads>(source, view.stride[2], end - first, args.dim);
         }
     }
 
-    INLINE void load_columns(const Step& step) const {
+    INLINE void load_columns(Step step, int stage) const {
         static_assert(C::kColumns <= kThreads);
-        load(shared.columns[step.stage], args.columns, step.head, step.first_column, job.columns);
+        const int head = C::kIsKeySide ? step.head : args.sharing.quotient(job.head);
+        UNROLLED_FOR (int i = 0; i < kColumnOperands; i++) {
+            load(shared.columns[stage][i], i ? args.columns.valued : args.columns.scored, head,
+                 step.first_column, job.columns);
+        }
         if (C::kIsKeySide && threadIdx.x < C::kColumns) {
             const int column = step.first_column + threadIdx.x;
-            ptx::copy_async<16>(ptx::shared_address(&shared.statistics[step.stage][threadIdx.x]),
-                                args.statistics.at(job.batch, step.head, job.offset + column),
+            ptx::copy_async<16>(ptx::shared_address(&shared.statistics[stage][threadIdx.x]),
+                                args.statistics.at(job.batch, head, job.offset + column),
                                 column < job.columns ? sizeof(Statistics) : 0);
         }
         ptx::commit_copies();

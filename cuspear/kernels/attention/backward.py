@@ -4,40 +4,38 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cuspear.dtypes import F32
 from cuspear.kernels.attention import flash_parts
+from cuspear.kernels.attention.backward_jobs import Side
+from cuspear.kernels.attention.backward_tiling import (
+    LARGEST_JOINT_DIM,
+    PREPARE_TILE,
+    Tile,
+    hopper_tile,
+    one_side_tile,
+)
 from cuspear.kernels.attention.flash import Attention
 from cuspear.kernels.attention.flash_tiling import padded_dim
 from cuspear.kernels.copy import staged_input, staged_output
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.packing import packing_fields
-from cuspear.kernels.tiles import WARPGROUP, panel_map
+from cuspear.kernels.tiles import panel_map
 from cuspear.runtime.kernel import Kernel
-from cuspear.runtime.plan import Plan, ceil_div, round_up
+from cuspear.runtime.plan import Plan, round_up
 from cuspear.runtime.target import HOPPER
 from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import can_map
 
+U32 = np.dtype(np.uint32)
 STRIP_ROWS = 16
 STATISTICS = 4  # Floats for each query.
-LARGEST_HOPPER_DIM = 128  # dk and dv of 64 keys must fit a warpgroup's registers beside a step's scores.
-LARGEST_JOINT_DIM = 128  # Above it, the portable kernel finds dk and dv in a launch each.
-HOPPER_KEYS = 128
 HOPPER_STAGES = 3  # The consumers run out of step, so between them they hold two.
-HOPPER_STEP = 2 * 64 * 64  # Queries times channels.
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    warps: int = 4
-
-
-# By the largest padded dim that each serves. Two strips for each warp halve the reads of shared memory.
-QUERY_TILES = {64: Tile(128, 32), 128: Tile(64, 64), 256: Tile(64, 16)}
-KEY_TILES = {64: Tile(128, 32), 128: Tile(64, 32), 256: Tile(64, 16)}
-FLOAT_TILES = {64: Tile(64, 32), 128: Tile(64, 16), 256: Tile(32, 8, warps=2)}
-PREPARE_TILE = Tile(64, 16)
+FEW_KEYS = (
+    512  # For queries that meet no more, clearing and rounding the sums of dq costs more than order does.
+)
+NO_SUMS = Tensor.absent(5, F32)
 
 
 def plan_backward(
@@ -61,215 +59,229 @@ def plan_backward(
 ) -> None:
     if layout == "bthd":
         dq, dk, dv, q, k, v, y, dout = (x.swapaxes(1, 2) for x in (dq, dk, dv, q, k, v, y, dout))
+    fits_one_pass = q.dtype != F32 and q.shape[3] <= LARGEST_JOINT_DIM and q.size > 0 and k.size > 0
+    on_hopper = fits_one_pass and plan.target.backend == HOPPER
+    q, k, v, dout = (
+        staged_input(plan, x, can_map if on_hopper else Tensor.is_vectorized) for x in (q, k, v, dout)
+    )
     if mask:
         score = flash_parts.masked(mask.broadcast_to((*q.shape[:3], k.shape[2])), scale)
     else:
         score = flash_parts.scaled(scale)
-    is_plain = (
-        q.dtype != F32 and q.shape[3] <= LARGEST_HOPPER_DIM and score.cuda_type == flash_parts.FOLDED_SCALE
-    )
-    on_hopper = plan.target.backend == HOPPER and is_plain and q.size > 0 and k.size > 0
-    q, k, v, dout = (
-        staged_input(plan, x, can_map if on_hopper else Tensor.is_vectorized) for x in (q, k, v, dout)
-    )
-    call = Attention(q, k, v, flash_parts.window_mask(*window), score, cu_seqlens)
-    packing = packing_fields(plan, cu_seqlens, q.shape[0], q.shape[2])
-    backward = _Backward(plan, call, dout, plan.empty((*q.shape[:3], STATISTICS), F32), packing, scale)
-
-    sums = backward.query_sums() if on_hopper and not deterministic else None
-    backward.prepare(staged_input(plan, y, Tensor.is_vectorized), lse, sums)
     with contextlib.ExitStack() as stack:
         dq, dk, dv = (stack.enter_context(staged_output(plan, x, _takes_strips)) for x in (dq, dk, dv))
+        backward = _Backward(
+            plan,
+            Attention(q, k, v, flash_parts.window_mask(*window), score, cu_seqlens),
+            {"q": dq, "k": dk, "v": dv},
+            staged_input(plan, y, Tensor.is_vectorized),
+            lse,
+            dout,
+            plan.empty((*q.shape[:3], STATISTICS), F32),
+            packing_fields(plan, cu_seqlens, q.shape[0], q.shape[2]),
+            scale,
+        )
+        is_ordered = deterministic or backward.keys_met <= FEW_KEYS
         if on_hopper:
-            backward.hopper(dk, dv, sums)
-        elif backward.dim <= LARGEST_JOINT_DIM:
-            backward.portable(dk, dv, is_key_side=True)
+            backward.on_hopper(is_ordered)
+        elif fits_one_pass and not is_ordered:
+            backward.in_one_pass()
         else:
-            backward.portable(dk, None, is_key_side=True)
-            backward.portable(None, dv, is_key_side=True)
-        if sums:
-            backward.finish(dq, sums)
-        else:
-            backward.portable(dq, None, is_key_side=False)
+            backward.by_sides()
 
 
 def _takes_strips(out: Tensor) -> bool:
     return out.vector_width() % 4 == out.shape[-1] % 4 == 0
 
 
-def _sums_fields(sums: Tensor | None) -> dict[str, Any]:
-    """The struct QuerySums."""
-    sums = sums or Tensor.absent(4, F32)
-    return {"strips": sums.reshape(sums.size), "heads": sums.shape[1], "strips_per_head": sums.shape[2]}
+class _Gradient(NamedTuple):
+    """The struct Gradient."""
 
-
-class _Side(NamedTuple):
-    fields: dict[str, Any]  # The struct Side.
-    tiles: int  # Of one head.
-    repeats: int  # Of each tile.
+    result: Tensor
+    sums: Tensor = NO_SUMS
+    dim: int = 0
+    factor: float = 0.0
 
 
 @dataclass(frozen=True)
 class _Backward:
-    """What the launches of one call share."""
+    """The three ways to the gradients, and their launches. Gradients go by the names of their inputs."""
 
     plan: Plan
     call: Attention
+    results: dict[str, Tensor]
+    y: Tensor
+    lse: Tensor
     dout: Tensor
     statistics: Tensor
     packing: dict[str, Any]  # Of the queries.
     scale: float
 
+    def on_hopper(self, is_ordered: bool) -> None:
+        side = self._side(hopper_tile(self._dim), is_key_side=True)
+        side = side.scheduled(self.plan.target.sm_count, is_ordered=is_ordered)
+        counters = self.plan.empty((1 + 2 * side.jobs,), U32)
+        dq, own = self._gradient("q", sums=1), self._own_gradients("kv", side)
+        self._prepare(dq._replace(sums=NO_SUMS) if is_ordered else dq, counters)
+        self._hopper(side, {"q": dq} | own, counters, is_ordered)
+        self._finish(own if is_ordered else own | {"q": dq})
+
+    def in_one_pass(self) -> None:
+        side = self._side_for("qkv")
+        gradients = self._own_gradients("kv", side) | {"q": self._gradient("q", sums=1)}
+        self._prepare(gradients["q"])
+        self._one_side(side, gradients)
+        self._finish(gradients)
+
+    def by_sides(self) -> None:
+        self._prepare(self._no_gradient)
+        for found in ("kv", "q") if self._dim <= LARGEST_JOINT_DIM else "kvq":
+            side = self._side_for(found)
+            gradients = self._own_gradients(found, side)
+            self._one_side(side, gradients)
+            self._finish(gradients)
+
     @property
-    def dim(self) -> int:
+    def keys_met(self) -> int:
+        return self._side(PREPARE_TILE, is_key_side=False).columns_met
+
+    @property
+    def _dim(self) -> int:
         return padded_dim(self.dout.shape[3])
 
-    @property
-    def row_bytes(self) -> int:
-        """In shared memory."""
-        return round_up(self.dim * self.dout.dtype.itemsize, 128)
+    def _side(self, tile: Tile, *, is_key_side: bool) -> Side:
+        return Side(self.call, self.packing, tile, is_key_side)
+
+    def _side_for(self, found: str) -> Side:
+        tile = one_side_tile(found, self.dout.dtype, self._dim, self.plan.target.backend)
+        return self._side(tile, is_key_side=found != "q").scheduled(self.plan.target.sm_count)
 
     @property
-    def group(self) -> int:
-        return self.call.q.shape[1] // self.call.k.shape[1]
+    def _no_gradient(self) -> _Gradient:
+        return _Gradient(Tensor.absent(4, self.dout.dtype))
 
-    def query_sums(self) -> Tensor:
-        strips = self._side(STRIP_ROWS, is_key_side=False).tiles
-        return self.plan.empty((*self.dout.shape[:2], strips, STRIP_ROWS * round_up(self.dim, 64)), F32)
+    def _gradient(self, name: str, *, sums: int) -> _Gradient:
+        """With this many float copies."""
+        result = self.results[name]
+        strips = self._side(PREPARE_TILE, is_key_side=name != "q").pieces(STRIP_ROWS)
+        shape = *result.shape[:2], sums, strips, STRIP_ROWS * self._dim
+        factor = 1.0 if name == "v" else self.scale
+        return _Gradient(result, self.plan.empty(shape, F32) if sums else NO_SUMS, result.shape[3], factor)
 
-    def prepare(self, y: Tensor, lse: Tensor, sums: Tensor | None) -> None:
-        members = {"out": y, "lse": lse, "sums": _sums_fields(sums)}
-        self._sweep("prepare", PREPARE_TILE, members, operands=1, is_key_side=False)
+    def _own_gradients(self, names: str, side: Side) -> dict[str, _Gradient]:
+        """Those of the side's rows."""
+        return {name: self._gradient(name, sums=side.splits if side.splits > 1 else 0) for name in names}
 
-    def portable(self, d_scored: Tensor | None, d_valued: Tensor | None, *, is_key_side: bool) -> None:
-        tiles = FLOAT_TILES if self.dout.dtype == F32 else KEY_TILES if is_key_side else QUERY_TILES
-        tile = next(tile for dim, tile in tiles.items() if dim >= self.dim)
-        absent = Tensor.absent(4, self.dout.dtype)
-        members = {"d_scored": d_scored or absent, "d_valued": d_valued or absent, "scale": self.scale}
-        finds = {"kFindsScored": d_scored is not None, "kFindsValued": d_valued is not None}
-        self._sweep("portable", tile, members, operands=2, is_key_side=is_key_side, **finds)
-
-    def hopper(self, dk: Tensor, dv: Tensor, sums: Tensor | None) -> None:
-        call, target = self.call, self.plan.target
-        side = self._side(HOPPER_KEYS, is_key_side=True)
-        queries = HOPPER_STEP // round_up(self.dim, 64)
-        # Packed sequences make jobs of any length, which the card shares out better than a fixed order does.
-        is_persistent = call.cu_seqlens is None
-        mirrored = is_persistent and call.mask.is_triangular and side.tiles * side.repeats > target.sm_count
-        shares_per_head = ceil_div(side.tiles, 2) if mirrored else side.tiles
-        shares = shares_per_head * side.repeats
-        self.plan.launch(
-            _kernel(
-                "hopper",
-                T=dk.dtype,
-                kDim=self.dim,
-                kFindsQueries=sums is not None,
-                kStages=HOPPER_STAGES,
-                kSharedBytes=target.shared_bytes,
-            ),
-            grid=min(shares, target.sm_count) if is_persistent else shares,
-            block=3 * WARPGROUP,
-            shared_bytes=target.shared_bytes,
-            q=panel_map(call.q, queries, 64),
-            k=panel_map(call.k, HOPPER_KEYS, 64),
-            v=panel_map(call.v, HOPPER_KEYS, 64),
-            dout=panel_map(self.dout, queries, 64),
-            dk=dk,
-            dv=dv,
-            dq=_sums_fields(sums),
-            statistics=self.statistics,
-            side=side.fields,
-            shares_per_head=divisor(shares_per_head),
-            shares=shares,
-            tiles=side.tiles,
-            mirrored=mirrored,
-            group=self.group,
-            dim=dk.shape[3],
-            rate=call.rate,
-            scale=self.scale,
-        )
-
-    def finish(self, dq: Tensor, sums: Tensor) -> None:
-        rows = PREPARE_TILE.rows
-        side = self._side(rows, is_key_side=False)
-        self.plan.launch(
-            Kernel(
-                "attention/backward/query_sums.cuh",
-                "attention::backward::finish",
-                T=dq.dtype,
-                kDim=self.dim,
-                kRows=rows,
-            ),
-            grid=side.tiles * side.repeats,
-            block=32 * rows // STRIP_ROWS,
-            dq=dq,
-            sums=_sums_fields(sums),
-            side=side.fields,
-            tiles=divisor(side.tiles),
-            dim=dq.shape[3],
-            scale=self.scale,
-        )
-
-    def _side(self, tile_rows: int, *, is_key_side: bool) -> _Side:
-        call = self.call
-        rows, columns = (call.k, call.q) if is_key_side else (call.q, call.k)
-        batch, heads, tokens, _ = rows.shape
-        before, after = call.mask.fields["before"], call.mask.fields["after"]
-        fields = {
-            "packing": self.packing | {"tokens": tokens},
-            "window": {"before": after, "after": before} if is_key_side else call.mask.fields,
-            "heads": divisor(max(heads, 1)),
-            "columns": columns.shape[2] if columns.size else 0,
+    def _prepare(self, dq: _Gradient, counters: Tensor | None = None) -> None:
+        tile = PREPARE_TILE
+        members = {
+            "out": self.y,
+            "lse": self.lse,
+            "dq": dq._asdict(),
+            "counters": counters or Tensor.absent(1, U32),
+            "counter_count": counters.size if counters else 0,
         }
-        packed_tiles = tokens // tile_rows + self.packing["count"] + 1
-        return _Side(fields, packed_tiles if call.cu_seqlens else ceil_div(tokens, tile_rows), batch * heads)
+        self._sweep("prepare", self._side(tile, is_key_side=False), members, tile.rows + 2 * tile.columns)
+
+    def _hopper(
+        self, side: Side, gradients: dict[str, _Gradient], counters: Tensor, is_ordered: bool
+    ) -> None:
+        call, target, tile = self.call, self.plan.target, side.tile
+        self.plan.launch(
+            self._kernel(
+                "hopper", Score=call.score.cuda_type, kStages=HOPPER_STAGES, kSharedBytes=target.shared_bytes
+            ),
+            grid=min(side.jobs, target.sm_count),
+            block=32 * tile.warps,
+            shared_bytes=target.shared_bytes,
+            q=panel_map(call.q, tile.columns, 64),
+            k=panel_map(call.k, tile.rows, 64),
+            v=panel_map(call.v, tile.rows, 64),
+            dout=panel_map(self.dout, tile.columns, 64),
+            dq=gradients["q"]._asdict(),
+            dk=gradients["k"]._asdict(),
+            dv=gradients["v"]._asdict(),
+            statistics=self.statistics,
+            counters=counters,
+            side=side.fields(),
+            score=call.score.fields,
+            jobs=side.jobs,
+            is_ordered=is_ordered,
+            rate=call.rate,
+        )
+
+    def _one_side(self, side: Side, gradients: dict[str, _Gradient]) -> None:
+        tile = side.tile
+        roles = {"d_scored": "k", "d_valued": "v", "dq": "q"} if side.is_key_side else {"d_scored": "q"}
+        found = {role: gradients[name] for role, name in roles.items() if name in gradients}
+        row_operands = 2 if "d_scored" in found and not tile.holds_valued else 1
+        self._sweep(
+            "one_side",
+            side,
+            {role: found.get(role, self._no_gradient)._asdict() for role in ("d_scored", "d_valued", "dq")},
+            shared_rows=row_operands * tile.rows + 4 * tile.columns,
+            ds_bytes=2 * tile.rows * tile.columns * self.dout.dtype.itemsize if "dq" in found else 0,
+            kFindsScored="d_scored" in found,
+            kFindsValued="d_valued" in found,
+            kAddsQueries="dq" in found,
+            kHoldsValued=tile.holds_valued,
+        )
+
+    def _finish(self, gradients: dict[str, _Gradient]) -> None:
+        for name, gradient in gradients.items():
+            if gradient.sums.size:
+                side = self._side(PREPARE_TILE, is_key_side=name != "q")
+                self.plan.launch(
+                    self._kernel("finish", kRows=side.tile.rows),
+                    grid=side.jobs,
+                    block=32 * side.tile.warps,
+                    gradient=gradient._asdict(),
+                    side=side.fields(),
+                    splits=gradient.sums.shape[2],
+                )
 
     def _sweep(
         self,
         name: str,
-        tile: Tile,
+        side: Side,
         members: dict[str, Any],
-        *,
-        operands: int,
-        is_key_side: bool,
+        shared_rows: int,
+        ds_bytes: int = 0,
         **options: bool,
     ) -> None:
-        call, side = self.call, self._side(tile.rows, is_key_side=is_key_side)
-        if side.tiles == 0:
-            return
+        """Launches a kernel that is built on sweep.cuh."""
+        call, tile = self.call, side.tile
         queries, keys = {"scored": call.q, "valued": self.dout}, {"scored": call.k, "valued": call.v}
-        tile_bytes = operands * (tile.rows + 2 * tile.columns) * self.row_bytes
-        shared_bytes = round_up(tile_bytes + 2 * tile.columns * STATISTICS * F32.itemsize, 1024)
+        tile_bytes = shared_rows * round_up(self._dim * self.dout.dtype.itemsize, 128)
+        shared_bytes = round_up(tile_bytes + 2 * tile.columns * STATISTICS * F32.itemsize, 1024) + ds_bytes
         self.plan.launch(
-            _kernel(
+            self._kernel(
                 name,
-                T=self.dout.dtype,
                 Score=call.score.cuda_type,
-                kDim=self.dim,
-                kIsKeySide=is_key_side,
+                kIsKeySide=side.is_key_side,
                 kRows=tile.rows,
                 kColumns=tile.columns,
                 kWarps=tile.warps,
+                kUsesWgmma=tile.uses_wgmma,
                 kSharedBytes=shared_bytes,
                 **options,
             ),
-            grid=side.tiles * side.repeats,
+            grid=side.jobs,
             block=32 * tile.warps,
             shared_bytes=shared_bytes,
             sweep={
-                "rows": keys if is_key_side else queries,
-                "columns": queries if is_key_side else keys,
+                "rows": keys if side.is_key_side else queries,
+                "columns": queries if side.is_key_side else keys,
                 "statistics": self.statistics,
-                "side": side.fields,
+                "side": side.fields(),
                 "score": call.score.fields,
-                "tiles": divisor(side.tiles),
-                "group": divisor(max(self.group, 1)),
+                "sharing": divisor(max(call.q.shape[1] // call.k.shape[1], 1)),
                 "dim": self.dout.shape[3],
                 "rate": call.rate,
             },
             **members,
         )
 
-
-def _kernel(name: str, **options: Any) -> Kernel:
-    return Kernel(f"attention/backward/{name}.cuh", f"attention::backward::{name}", **options)
+    def _kernel(self, name: str, **options: Any) -> Kernel:
+        header, function = f"attention/backward/{name}.cuh", f"attention::backward::{name}"
+        return Kernel(header, function, T=self.dout.dtype, kDim=self._dim, **options)

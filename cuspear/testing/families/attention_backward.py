@@ -19,8 +19,10 @@ def backward_tolerance(dtype: DType) -> float:
 
 
 def _pulling(**options: Any) -> Callable[..., Callable[[], Outputs]]:
+    passed = {name: value for name, value in options.items() if name not in ("mask", "packing", "spread")}
+
     def forward(dout: Array, **arrays: Array) -> Callable[[], Outputs]:
-        _, pullback = flash_attention_vjp(**arrays, **options)
+        _, pullback = flash_attention_vjp(**arrays, **passed)
         return lambda: dict(zip(NAMES, pullback(dout), strict=True))
 
     return forward
@@ -29,7 +31,6 @@ def _pulling(**options: Any) -> Callable[..., Callable[[], Outputs]]:
 def _case(size: Sequence[int], dtype: DType = BF16, *, deterministic: bool = False, **options: Any) -> Case:
     """The inputs and options are those of the forward case."""
     forward = attention._case(size, dtype, **options)
-    passed = {name: value for name, value in options.items() if name not in ("mask", "packing", "spread")}
 
     def inputs(draw: Draw) -> Inputs:
         drawn = forward.inputs(draw)
@@ -38,7 +39,7 @@ def _case(size: Sequence[int], dtype: DType = BF16, *, deterministic: bool = Fal
     return Case(
         forward.name.replace("flash", "flash backward") + (", deterministic" if deterministic else ""),
         inputs,
-        lambda **arrays: _pulling(deterministic=deterministic, **passed)(**arrays)(),
+        lambda **arrays: _pulling(deterministic=deterministic, **options)(**arrays)(),
         backward_tolerance(dtype),
         rms_tolerance=attention.flash_tolerance(dtype),
         unrepeatable=() if deterministic else ("dq",),
@@ -64,28 +65,49 @@ def _tile_edges() -> Iterator[Case]:
     for dim, length in itertools.product((64, 128), (17, 63, 65, 128, 129, 530)):
         yield _case((1, 2, 2, length, length, dim), is_causal=True)
         yield _case((2, 1, 1, length, length, dim))
-    for dim in (1, 37, 80, 200):
+    for dim in (1, 37, 80, 96, 160, 200):
         yield _case((2, 2, 1, 150, 150, dim), is_causal=True)
+    for dim in (24, 37, 80, 96):
+        yield _case((1, 2, 1, 150, 600, dim), is_causal=True)
     yield _case((1, 4, 2, 260, 260, 128), F16, is_causal=True)
     for dim in (37, 256):
         yield _case((1, 2, 2, 130, 130, dim), F32, is_causal=True)
 
 
 def _options(dtype: DType, dim: int) -> Iterator[Case]:
-    yield _case((2, 6, 2, 130, 333, dim), dtype, is_causal=True)
-    yield _case((2, 2, 1, 333, 130, dim), dtype, is_causal=True)
-    yield _case((2, 4, 2, 200, 270, dim), dtype, layout="bthd", scale=0.05)
-    yield _case((1, 4, 2, 530, 530, dim), dtype, is_causal=True, deterministic=True)
-    yield _case((1, 2, 2, 3, 0, dim), dtype)
-    yield _case((1, 2, 2, 0, 3, dim), dtype)
-    yield _case((1, 2, 2, 700, 700, dim), dtype, is_causal=True, window=(127, None))
-    for window in ((1, 0), (200, 70), (None, 5), (30, None)):
-        yield _case((1, 2, 1, 250, 450, dim), dtype, window=window)
+    def case(*size: int, **options: Any) -> Case:
+        return _case((*size, dim), dtype, deterministic=True, **options)
 
-    packed = (1, 4, 2, 410, 410, dim)
-    yield _case(packed, dtype, packing=PACKING)
-    yield _case(packed, dtype, packing=PACKING, is_causal=True, layout="bthd")
-    yield _case(packed, dtype, packing=PACKING, window=(40, 3), deterministic=True)
+    yield case(2, 6, 2, 130, 333, is_causal=True)
+    yield case(2, 2, 1, 333, 130, is_causal=True)
+    yield case(2, 4, 2, 200, 270, layout="bthd", scale=0.05)
+    yield case(1, 4, 2, 530, 530, is_causal=True)
+    yield case(1, 2, 2, 3, 0)
+    yield case(1, 2, 2, 0, 3)
+    yield case(1, 2, 2, 700, 700, is_causal=True, window=(127, None))
+    for window in ((1, 0), (200, 70), (None, 5), (30, None)):
+        yield case(1, 2, 1, 250, 450, window=window)
+    yield case(5, 1, 1, 140, 260)  # With few SMs, the last band is not full.
+
+    # So few jobs that they are split: among heads, among queries, and among keys.
+    yield case(1, 10, 1, 300, 300, is_causal=True)
+    yield case(1, 1, 1, 1500, 77)
+    yield case(1, 1, 1, 20, 1500)
+
+    packed = (1, 4, 2, 410, 410)
+    yield case(*packed, packing=PACKING)
+    yield case(*packed, packing=PACKING, is_causal=True, layout="bthd")
+    yield case(*packed, packing=PACKING, window=(40, 3))
+    yield case(1, 8, 1, 900, 900, packing=(0, 600, 890), is_causal=True)
+
+
+def _unordered(dim: int) -> Iterator[Case]:
+    """Queries that meet so many keys that dq is summed in any order."""
+    yield _case((2, 6, 2, 130, 600, dim), is_causal=True, layout="bthd")
+    yield _case((1, 2, 1, 700, 530, dim), is_causal=True)
+    yield _case((1, 2, 1, 250, 900, dim), F16, window=(500, 70))
+    yield _case((1, 2, 1, 1100, 1100, dim), packing=(0, 1000, 1090))
+    yield _case((1, 2, 2, 70, 530, dim), mask=(BOOL, (70, 530)))
 
 
 def _scores() -> Iterator[Case]:
@@ -95,6 +117,8 @@ def _scores() -> Iterator[Case]:
     for shape in ((2, 4, 150, 210), (2, 1, 1, 210)):
         yield _case(size, mask=(BOOL, shape))
     yield _case(size, mask=(BF16, (4, 150, 210)), is_causal=True, layout="bthd")
+    for dim in (128, 256):
+        yield _case((*size[:5], dim), mask=(BF16, (150, 210)), deterministic=True)
     yield _case(size, F32, mask=(F32, (150, 210)), scale=-0.1)
     yield _case((1, 2, 2, 410, 410, 64), mask=(BOOL, (410, 410)), packing=PACKING)
 
@@ -123,9 +147,10 @@ FAMILY = Family(
     "attention_backward",
     [
         *_tile_edges(),
-        *_options(BF16, 64),
-        *_options(BF16, 128),
+        *(case for dim in (64, 128, 256) for case in _options(BF16, dim)),
         *_options(F32, 64),
+        *_unordered(64),
+        *_unordered(128),
         *_scores(),
         _joined_case(),
     ],

@@ -1,0 +1,120 @@
+// The gradients of one side: the portable kernel, which also serves float and head dims above 128 on Hopper.
+// A block for each job.
+//
+// Each sum of the side's own gradients stays in one thread, so their bits repeat; the price is that each side
+// recomputes the weights. With kAddsQueries the key side finds dq as well, in no set order.
+//
+// Options: those of sweep.cuh; kSharedBytes; kFindsScored (dq or dk) and kFindsValued (dv); kAddsQueries;
+// kHoldsValued, to keep the valued rows in registers.
+#pragma once
+#include "attention/backward/query_adder.cuh"
+#include "attention/backward/sweep.cuh"
+#include "ptx/grid.cuh"
+
+namespace cuspear::attention::backward {
+
+template <class C>
+struct OneSideArgs {
+    SweepArgs<C> sweep;
+    Gradient<typename C::T> d_scored, d_valued, dq;
+};
+
+template <class C>
+struct OneSide {
+    using Block = Sweep<C, C::kFindsScored && !C::kHoldsValued ? 2 : 1, 2>;
+    using Scores = typename Block::Scores;
+    static constexpr int kStrips = Block::kStrips;
+    struct AddingShared : Block::Shared {
+        QueryAdder<C, Block> adder;
+    };
+    using Shared = Either<C::kAddsQueries, AddingShared, typename Block::Shared>;
+
+    const OneSideArgs<C>& args;
+    Shared& shared;
+    const Job& job;
+    const Block block = {args.sweep, shared, job};
+    Statistics of_rows[kStrips][2];  // On the query side.
+    TensorCoreProducts<SweepProducts<C, true>, kStrips> valued_rows;
+    typename Block::Sums d_scored, d_valued;
+
+    INLINE void run() {
+        UNROLLED_FOR (int i = 0; i < 2 * kStrips && !C::kIsKeySide; i++) {
+            const float* at =
+                args.sweep.statistics.at(job.batch, job.head, job.offset + block.row(i / 2, i % 2));
+            of_rows[i / 2][i % 2] = *reinterpret_cast<const Statistics*>(at);
+        }
+        if constexpr (C::kHoldsValued) block.hold_valued_rows(valued_rows);
+
+        const Divisor& splits = args.sweep.side.splits;
+        block.for_each_step([&](int number, int stage) {
+            if (number < job.top_step) add_dq(number + splits.value, stage ^ 1);
+            take_step(number, stage);
+        });
+        if (C::kAddsQueries && job.has_steps()) {
+            const int last = splits.quotient(job.top_step - job.bottom_step);
+            __syncthreads();
+            add_dq(job.top_step - last * splits.value, last % 2);
+        }
+
+        UNROLLED_FOR (int strip = 0; strip < kStrips; strip++) {
+            if (C::kFindsScored) args.d_scored.store_rows(job, block.first_row(strip), d_scored[strip].o);
+            if (C::kFindsValued) args.d_valued.store_rows(job, block.first_row(strip), d_valued[strip].o);
+        }
+    }
+
+  private:
+    INLINE void add_dq(int number, int stage) {
+        if constexpr (C::kAddsQueries) shared.adder.add(block, args.dq, number, stage);
+    }
+
+    // dp is found beside the exponentials, which do not depend on it: wgmma starts it before them, and the
+    // compiler weaves them into mma.sync.
+    INLINE void take_step(int number, int stage) {
+        Scores p = {}, ds = {};
+        block.add_dots(p, 0, stage);
+        if constexpr (C::kUsesWgmma) {
+            if constexpr (C::kFindsScored) block.add_dots(ds, 1, stage);
+            Block::Products::template wait<C::kFindsScored>(p);
+        }
+        block.score(p, number);
+        for_each_pair(stage, [&](int strip, int i, const Statistics& query) {
+            p[strip][i] = query.weight(p[strip][i], args.sweep.rate);
+        });
+        if constexpr (C::kFindsScored) {
+            if constexpr (C::kUsesWgmma) {
+                Block::Products::template wait<0>(ds);
+            } else if constexpr (C::kHoldsValued) {
+                valued_rows.scores(ds, shared.rows[0], block.row_in_tile, shared.columns[stage][1]);
+            } else {
+                block.add_dots(ds, 1, stage);
+            }
+            for_each_pair(stage, [&](int strip, int i, const Statistics& query) {
+                ds[strip][i] = p[strip][i] * (ds[strip][i] - query.delta);
+            });
+            if constexpr (C::kAddsQueries) shared.adder.share(block, ds, stage);
+        }
+        if constexpr (C::kFindsValued) block.add_weighted(d_valued, p, 1, stage);
+        if constexpr (C::kFindsScored) block.add_weighted(d_scored, ds, 0, stage);
+    }
+
+    // Calls visit(strip, i, statistics) for each accumulator, with those of its query.
+    template <class Visit>
+    INLINE void for_each_pair(int stage, Visit visit) const {
+        const Statistics* of_columns = shared.statistics[stage] + ptx::lane() % 4 * 2;
+        UNROLLED_FOR (int i = 0; i < C::kColumns / 2; i++) {
+            UNROLLED_FOR (int strip = 0; strip < kStrips; strip++)
+                visit(strip, i, C::kIsKeySide ? of_columns[Side::column_of(i)] : of_rows[strip][i / 2 % 2]);
+        }
+    }
+};
+
+template <class C>
+__global__ void __launch_bounds__(C::kWarps* kWarpSize, 1)
+    one_side(const __grid_constant__ OneSideArgs<C> args) {
+    ptx::wait_for_previous_launch();
+    const Job job = args.sweep.job();
+    if (job.exists())
+        OneSide<C>{args, dynamic_shared<typename OneSide<C>::Shared, C::kSharedBytes>(), job}.run();
+}
+
+}  // namespace cuspear::attention::backward
