@@ -6,18 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from swr_helpers import (
-    DIM,
-    assert_close,
-    assert_same,
-    assert_tokens,
-    fetch,
-    gates,
-    put,
-    random_inputs,
-    tokens,
-    window_sum,
-)
+from array_helpers import assert_close, assert_same, fetch, put
+from swr_helpers import DIM, assert_tokens, gates, random_inputs, tokens, window_sum
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32
