@@ -94,6 +94,27 @@ def test_huge_equal_scores_share_the_weight(place, attention, dtype, queries):
     assert_tokens(attention(q, k, v, scale=1 / 8), [2] * queries)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize(
+    "levels", [[0, 5, 10, 15], [0, 0, 200, 0], [-3000, -3000, 0, 1], [3000, 0, 3000, 0]], ids=str
+)
+def test_scores_that_creep_or_jump_between_tiles(place, levels, dtype):
+    """The softmax lets its peak lag behind small rises, and must follow large ones."""
+    q, k = along_first([1, 0, -1] * 44, dtype=dtype), along_first(np.repeat(levels, 125), dtype=dtype)
+    v = normal(k.shape, dtype) + filled(np.repeat([1, 2, 3, 4], 125), dtype=dtype)
+    out, lse = cs.flash_attention(*map(place.put, (q, k, v)), scale=1.0, return_lse=True)
+    wanted, wanted_lse = formula(q, k, v, scale=1.0)
+    assert_near(out, wanted)
+    assert_lse(lse, wanted_lse)
+
+
+@pytest.mark.parametrize("keys", [200, 201])
+def test_a_bool_mask_hides_a_key_that_is_nan(place, keys):
+    mask = place.put(np.arange(keys) % 2 == 0)
+    k, v = (np.resize(pair, keys) for pair in ([0, NAN], [3, 100]))
+    assert_tokens(attend(place, [1] * 130, k, v, mask=mask), [3] * 130)
+
+
 @every_rung
 def test_one_key_with_a_very_low_score_gets_all_the_weight(place, attention):
     assert_tokens(attend(place, [16], [-16], [3], attention), [3])

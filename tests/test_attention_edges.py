@@ -161,12 +161,13 @@ def test_lengths_of_any_integer_type(place, dtype):
 
 @every_rung
 @both_precisions
-def test_later_tokens_do_not_change_the_bits_of_earlier_ones(place, attention, dtype):
-    first, second = (random_qkv(1, 2, 2, 64, 64, dtype=dtype, seed=seed) for seed in (0, 1))
+@pytest.mark.parametrize(("length", "kept"), [(64, 5), (400, 341)])
+def test_later_tokens_do_not_change_the_bits_of_earlier_ones(place, attention, dtype, length, kept):
+    first, second = (random_qkv(1, 2, 2, length, length, dtype=dtype, seed=seed) for seed in (0, 1))
     for old, new in zip(first, second, strict=True):
         new *= 4
-        new[:, :, :5] = old[:, :, :5]
-    results = [fetch(attention(*map(place.put, x), is_causal=True))[:, :, :5] for x in (first, second)]
+        new[:, :, :kept] = old[:, :, :kept]
+    results = [fetch(attention(*map(place.put, x), is_causal=True))[:, :, :kept] for x in (first, second)]
     np.testing.assert_array_equal(*results)
 
 

@@ -9,6 +9,8 @@ from hypothesis import given, settings, strategies as st
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64
+from cuspear.ops.dispatch import dry_run
+from cuspear.runtime.target import Target
 
 place = gemm_helpers.place
 both_methods = pytest.mark.parametrize("method", ["flash", "dense"])
@@ -66,6 +68,16 @@ def test_any_grid_follows_the_formula(place, method, grid, is_tall):
     assert_near(
         cs.sam_attention(*map(place.put, arrays), grid=grid, method=method), sam_formula(*arrays, grid)
     )
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+@pytest.mark.parametrize("grid", [(64, 64), (63, 63), (40, 40), (50, 70), (14, 14)], ids=str)
+def test_usual_grids_take_one_launch(grid, backend):
+    qkv = np.empty((1, 24, grid[0] * grid[1], DIM), BF16)
+    tables = (np.empty((2 * side - 1, DIM), BF16) for side in grid)
+    with dry_run(Target(backend=backend)) as plans:
+        cs.sam_attention(qkv, qkv, qkv, *tables, grid=grid)
+    assert len(plans[0].launches) == 1
 
 
 @settings(max_examples=15)

@@ -1,8 +1,9 @@
 // out = softmax(score(q k')) v with wgmma and TMA. One persistent block on each SM.
 //
-// Warpgroup 0 loads: one warp q and k, another v. Each of the others owns 64 rows. A consumer starts tile j's
-// q k' and tile j - 1's p v together and begins tile j's softmax while the second runs. The consumers also
-// take turns to start their products, so that the tensor cores serve one while the others do softmax.
+// In warpgroup 0 one warp finds the jobs, one loads q and k, and one loads v. Each other warpgroup, a
+// consumer, owns 64 rows. It starts tile j's q k' and tile j - 1's p v together and begins tile j's softmax
+// while the second runs. The consumers also take turns to start their products, so that the tensor cores
+// serve one while the others do softmax.
 //
 // Options: those of problem.cuh; kStages, kQueryStages, kSharedBytes.
 #pragma once
@@ -20,8 +21,9 @@ struct HopperArgs {
     TensorMap q;     // [batch, token, head, channel], so that a box can hold several heads of each token.
     TensorMap k, v;  // [batch, head, token, channel]
     Problem<C> problem;
-    // A block takes every gridDim.x-th share of the work. A share is one tile or, if `mirrored`, tile i from
-    // the end and tile i from the start, which under a causal mask always come to the same number of keys.
+    // A block takes one of each gridDim.x shares of the work, at a place that moves on, so that no block gets
+    // all the part-filled tiles. A share is one tile or, if `mirrored`, tile i from the end and tile i from
+    // the start, which under a causal mask always come to the same number of keys.
     Divisor shares_per_head;
     int shares, tiles, mirrored;
 };
@@ -42,9 +44,13 @@ struct Hopper {
     using Tile = SharedTile<T, kCount, ceil_div(C::kDim, 64) * 64>;
     using QueryRing = Ring<C::kQueryStages>;
     using KeyRing = Ring<C::kStages>;
+    static constexpr int kJobStages = 4;
+    using JobRing = ThreadRing<kJobStages>;
     struct Shared {
         Tile<C::kRows> q[C::kQueryStages];
         Tile<C::kKeys> k[C::kStages], v[C::kStages];
+        Job jobs[kJobStages];
+        JobRing job_ring;  // The two loaders read it too.
         QueryRing q_ring;
         KeyRing k_ring, v_ring;
         ptx::Barrier ragged_v;  // The v loader arrives, and a tile lands that it must clean.
@@ -53,16 +59,38 @@ struct Hopper {
     const HopperArgs<C>& args;
     Shared& shared;
 
-    template <class Visit>
-    INLINE void for_each_job(Visit visit) const {
-        for (int share = blockIdx.x, second = 0; share < args.shares;) {
-            int rest = share;
+    // By one warp, which so takes the search for sequences off the others' paths. A job of no rows is the
+    // last.
+    INLINE void find_jobs() const {
+        typename JobRing::Cursor at;
+        const auto hand_out = [&](const Job& job) {
+            shared.job_ring.wait_until_empty(at);
+            if (ptx::lane() == 0) shared.jobs[at.stage] = job;
+            shared.job_ring.publish(at);
+            at.next();
+        };
+        for (int wave = 0, place = blockIdx.x; wave + place < args.shares;
+             wave += gridDim.x, place = place + 1 == gridDim.x ? 0 : place + 1) {
+            int rest = wave + place;
             const int from_start = args.shares_per_head.split_off(rest),
                       from_end = args.tiles - 1 - from_start;
-            const Job job = args.problem.template job<true>(second ? from_start : from_end, rest);
-            second = args.mirrored && !second && from_start < from_end;
-            if (!second) share += gridDim.x;
-            if (job.rows > 0) visit(job);
+#pragma unroll 1
+            for (int second = 0; second <= (args.mirrored && from_start < from_end); second++) {
+                const Job job = args.problem.template job<true>(second ? from_start : from_end, rest);
+                if (job.rows > 0) hand_out(job);
+            }
+        }
+        hand_out({});
+    }
+
+    template <class Visit>
+    INLINE void for_each_job(Visit visit) const {
+        for (typename JobRing::Cursor at;; at.next()) {
+            shared.job_ring.wait_until_full(at);
+            const Job& job = shared.jobs[at.stage];  // A copy would hold registers until the job's end.
+            if (job.rows == 0) return;
+            visit(job);
+            shared.job_ring.release(at.stage);
         }
     }
 
@@ -184,16 +212,17 @@ struct Hopper {
         }
 
         INLINE void attend(Strip<C>& strip, const Job& job, int steps) {
-            strip.scores.start_tile(s, job.first_key);
+            int first_key = job.first_key;
+            strip.scores.start_tile(s, first_key);
             shared.q_ring.wait_until_full(q_at);
             shared.k_ring.wait_until_full(k_at);
             start_scores();
             finish_scores<0>();
-            strip.weigh(s, job.first_key);
+            strip.weigh(s, first_key);
             round_weights();
 #pragma unroll 1
             for (int step = 1; step < steps; step++) {
-                const int first_key = job.first_key + step * kStep;
+                first_key += kStep;
                 strip.scores.start_tile(s, first_key);
                 ptx::pin(s);  // Whatever presets them is done before the turn.
                 shared.k_ring.wait_until_full(k_at);
@@ -260,6 +289,7 @@ __global__ void __launch_bounds__(Hopper<C>::kThreads, 1) hopper(const __grid_co
     }
     if (warp == 1) {
         if (ptx::lane() == 0) shared.ragged_v.init(1);
+        shared.job_ring.init(4 * Block::kConsumers + 2);
         shared.q_ring.init(4 * Block::kConsumers);
         shared.k_ring.init(4 * Block::kConsumers);
         shared.v_ring.init(4 * Block::kConsumers);
@@ -271,6 +301,7 @@ __global__ void __launch_bounds__(Hopper<C>::kThreads, 1) hopper(const __grid_co
         ptx::shrink_registers<Block::kProducerRegisters>();
         if (warp == 0) block.load_queries_and_keys();
         if (warp == 1) block.load_values();
+        if (warp == 2) block.find_jobs();
     } else {
         ptx::grow_registers<Block::kConsumerRegisters>();
         block.consume(warp - 4);

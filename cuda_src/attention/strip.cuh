@@ -31,8 +31,8 @@ struct Strip {
 
     const Problem<C>& problem;
     const Job& job;
-    const int first_row;  // In the tile.
-    const Keys seen_by_all;
+    const int first_row;     // In the tile.
+    const Keys seen_by_all;  // A tile within these needs no mask.
     StripScores<C> scores;
     // A lag of 2^8 keeps the weights well inside the range of float16.
     Softmax<!kIsHalf<T>, kIsHalf<T> ? 8 : 0> softmax;
@@ -48,13 +48,13 @@ struct Strip {
 
     // Turns a tile of dot products into softmax weights. Call `rescale` before they are used.
     INLINE void weigh(float (&s)[kScores], int first_key) {
-        make_scores(s, first_key);
+        make_scores(s, first_key, seen_by_all);
         softmax.update(s, {scores.shift(0), scores.shift(1)}, problem.rate);
     }
 
     INLINE void rescale() { softmax.rescale_earlier(o); }
 
-    // Both of those for several strips. Every branch comes before the first exponential, so the compiler
+    // Both of those for consecutive strips. Every branch comes before the first exponential, so the compiler
     // can weave the exponentials into the product that follows.
     template <int kStrips>
     static INLINE void weigh_and_rescale(Strip (&strips)[kStrips], float (&s)[kStrips][kScores],
@@ -62,7 +62,8 @@ struct Strip {
         const float rate = strips[0].problem.rate;
         float shifts[kStrips][2];
         bool lags = false;
-        UNROLLED_FOR (int i = 0; i < kStrips; i++) strips[i].make_scores(s[i], first_key);
+        const Keys unmasked = {strips[kStrips - 1].seen_by_all.begin, strips[0].seen_by_all.end};
+        UNROLLED_FOR (int i = 0; i < kStrips; i++) strips[i].make_scores(s[i], first_key, unmasked);
         UNROLLED_FOR (int i = 0; i < kStrips; i++) {
             UNROLLED_FOR (int r = 0; r < 2; r++) shifts[i][r] = strips[i].scores.shift(r);
             lags |= strips[i].softmax.lags_behind(s[i], shifts[i], rate);
@@ -91,9 +92,9 @@ struct Strip {
   private:
     INLINE int row(int r) const { return first_row + ptx::lane() / 4 + 8 * r; }
 
-    INLINE void make_scores(float (&s)[kScores], int first_key) {
+    INLINE void make_scores(float (&s)[kScores], int first_key, Keys unmasked) {
         scores.apply(s, first_key);
-        if (first_key >= seen_by_all.begin && first_key + C::kKeys <= seen_by_all.end) return;
+        if (first_key >= unmasked.begin && first_key + C::kKeys <= unmasked.end) return;
         UNROLLED_FOR (int r = 0; r < 2; r++) {
             const Keys keys = problem.visible(job, row(r));
             const auto visible =

@@ -4,6 +4,7 @@
 // Any score works, row by row. One that gains from seeing whole tiles specialises StripScores.
 #pragma once
 #include "attention/problem.cuh"
+#include "ptx/address.cuh"
 
 namespace cuspear::attention {
 
@@ -80,7 +81,7 @@ struct StripScores<C, PairedMask<T>> : PlainStripScores {
     // Pairs beyond the last key stay as they were, since their scores are dropped.
     INLINE void fetch(int first_key) {
         const int left = keys - first_key - lanes_first_column();
-        const T* entries[] = {rows[0] + first_key, rows[1] + first_key};
+        const T* entries[] = {ptx::advance(rows[0], first_key), ptx::advance(rows[1], first_key)};
         UNROLLED_FOR (int i = 0; i < C::kKeys / 4; i++) {
             const T* pair = entries[i % 2] + i / 2 * 8;
             if (i / 2 * 8 >= left) continue;

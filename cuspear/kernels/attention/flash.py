@@ -2,24 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from cuspear.dtypes import F32
 from cuspear.kernels.attention import decode_tiling, flash_parts, flash_tiling
+from cuspear.kernels.attention.flash_launches import Jobs, launch_combine, launch_jobs
 from cuspear.kernels.attention.flash_parts import Mask, Score
 from cuspear.kernels.attention.flash_tiling import Tile, Workload
 from cuspear.kernels.copy import index_argument, staged_input, staged_output
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.packing import packing_fields
-from cuspear.kernels.tiles import WARPGROUP, panel_map
-from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
-from cuspear.runtime.target import HOPPER, PORTABLE
 from cuspear.runtime.tensor import Tensor
-from cuspear.runtime.tensor_map import TensorMap, can_map
 
 MAX_TOKENS = 2**29  # A position, plus or minus a window's side, fits an int.
-COMBINE_WARPS = 8  # In a block, at least.
 FEW_QUERIES = 16  # Reading their keys takes far longer than reading their mask.
 
 
@@ -43,15 +38,18 @@ class Attention:
             sequences = max(self.cu_seqlens.size - 1, 1)
             queries = ceil_div(queries, sequences)
             keys = keys if self.kv_lengths else queries
-        is_triangular = self.mask.is_triangular and not self.cu_seqlens
-        sizes = sequences, heads, heads // self.k.shape[1], queries, min(keys, self.mask.most_keys)
         return Workload(
             self.q.dtype,
             flash_tiling.padded_dim(dim),
-            *sizes,
-            is_triangular,
-            bool(self.cu_seqlens),
-            self.score.registers,
+            sequences,
+            heads,
+            group=heads // self.k.shape[1],
+            queries=queries,
+            keys=min(keys, self.mask.most_keys),
+            is_triangular=self.mask.is_triangular and not self.cu_seqlens,
+            is_packed=bool(self.cu_seqlens),
+            is_windowed=self.mask.most_keys < keys,
+            score_registers=self.score.registers,
         )
 
     @property
@@ -114,35 +112,11 @@ def plan_attention(
             _attend(plan, target, statistics, call, tile, work)
         return
 
-    batch, heads, tokens, dim = out.shape
-    parts = plan.empty((batch, heads, tokens, tile.splits * work.dim), F32)
-    part_statistics = plan.empty((batch, heads, tokens, tile.splits * 2), F32)
+    parts = plan.empty((*out.shape[:3], tile.splits * work.dim), F32)
+    part_statistics = plan.empty((*out.shape[:3], tile.splits * 2), F32)
     _attend(plan, parts, part_statistics, call, tile, work)
-    per_warp = flash_tiling.MAX_SPLITS // 32
-    rows, warps = batch * heads * tokens, ceil_div(tile.splits, per_warp)
-    rows_per_block = ceil_div(COMBINE_WARPS, warps)
-    with staged_output(plan, out, lambda x: dim == 1 or x.strides[-1] == 1) as target:
-        plan.launch(
-            Kernel(
-                "attention/combine.cuh",
-                "attention::combine",
-                T=out.dtype,
-                kDim=work.dim,
-                kSplitsPerWarp=per_warp,
-            ),
-            grid=ceil_div(rows, rows_per_block),
-            block=(32 * warps, rows_per_block),
-            out=target,
-            lse=statistics,
-            parts=parts,
-            statistics=part_statistics,
-            tokens=divisor(tokens),
-            heads=divisor(heads),
-            rows=rows,
-            splits=tile.splits,
-            dim=dim,
-            rate=call.rate,
-        )
+    with staged_output(plan, out, lambda x: x.shape[3] == 1 or x.strides[3] == 1) as target:
+        launch_combine(plan, target, statistics, parts, part_statistics, call.rate)
 
 
 def _attend(plan: Plan, out: Tensor, statistics: Tensor, call: Attention, tile: Tile, work: Workload) -> None:
@@ -150,7 +124,7 @@ def _attend(plan: Plan, out: Tensor, statistics: Tensor, call: Attention, tile: 
     packing = packing_fields(plan, call.cu_seqlens, batch, tokens)
     rows = tokens * tile.packed_heads
     tiles = rows // tile.rows + packing["count"] + 1 if call.cu_seqlens else ceil_div(rows, tile.rows)
-    repeats = batch * heads // tile.packed_heads * tile.splits  # Of each tile.
+    repeats = batch * heads // tile.packed_heads * tile.splits
     problem = {
         "out": out,
         "statistics": statistics,
@@ -176,115 +150,5 @@ def _attend(plan: Plan, out: Tensor, statistics: Tensor, call: Attention, tile: 
         "kStages": tile.stages,
         "kSplit": tile.splits > 1,
     }
-    launches = {HOPPER: _launch_hopper, PORTABLE: _launch_portable, decode_tiling.DECODE: _launch_decode}
-    launches[tile.kernel](plan, call, tile, work, options, problem, tiles, repeats)
-
-
-def _launch_hopper(
-    plan: Plan,
-    call: Attention,
-    tile: Tile,
-    work: Workload,
-    options: dict[str, Any],
-    problem: dict[str, Any],
-    tiles: int,
-    repeats: int,
-) -> None:
-    # A second buffer, if it fits, lets the next tile's queries arrive early.
-    query_stages = 2 if flash_tiling.shared_bytes(tile, work, 2) <= plan.target.shared_bytes else 1
-    shared_bytes = flash_tiling.shared_bytes(tile, work, query_stages)
-    mirrored = flash_tiling.is_mirrored(tile, work, plan.target)
-    shares_per_head = ceil_div(tiles, 2) if mirrored else tiles
-    q, k, v = (staged_input(plan, x, can_map) for x in (call.q, call.k, call.v))
-    plan.launch(
-        Kernel(
-            "attention/hopper.cuh",
-            "attention::hopper",
-            *call.headers,
-            **options,
-            kQueryStages=query_stages,
-            kSharedBytes=shared_bytes,
-        ),
-        grid=min(shares_per_head * repeats, plan.target.sm_count),
-        block=(1 + tile.rows // 64) * WARPGROUP,
-        shared_bytes=shared_bytes,
-        q=TensorMap(q.swapaxes(1, 2), (1, tile.rows // tile.packed_heads, tile.packed_heads, 64)),
-        k=panel_map(k, tile.keys, 64),
-        v=panel_map(v, tile.keys, 64),
-        problem=problem,
-        shares_per_head=divisor(shares_per_head),
-        shares=shares_per_head * repeats,
-        tiles=tiles,
-        mirrored=mirrored,
-    )
-
-
-def _launch_portable(
-    plan: Plan,
-    call: Attention,
-    tile: Tile,
-    work: Workload,
-    options: dict[str, Any],
-    problem: dict[str, Any],
-    tiles: int,
-    repeats: int,
-) -> None:
-    shared_bytes = flash_tiling.shared_bytes(tile, work)
-    bands = ceil_div(repeats, flash_tiling.band_heads(work, tiles, plan.target))
-    band = ceil_div(repeats, bands)
-    q, k, v = (staged_input(plan, x, Tensor.is_vectorized) for x in (call.q, call.k, call.v))
-    plan.launch(
-        Kernel(
-            "attention/portable.cuh",
-            "attention::portable",
-            *call.headers,
-            **options,
-            kWarps=tile.warps,
-            kHoldsQueries=tile.holds_queries,
-            kSharedBytes=shared_bytes,
-        ),
-        grid=bands * tiles * band,
-        block=32 * tile.warps,
-        shared_bytes=shared_bytes,
-        q=q,
-        k=k,
-        v=v,
-        problem=problem,
-        band=divisor(band),
-        tiles=divisor(tiles),
-        repeats=repeats,
-    )
-
-
-def _launch_decode(
-    plan: Plan,
-    call: Attention,
-    tile: Tile,
-    work: Workload,
-    options: dict[str, Any],
-    problem: dict[str, Any],
-    tiles: int,
-    repeats: int,
-) -> None:
-    shared_bytes = decode_tiling.shared_bytes(tile, work)
-    q, k, v = (staged_input(plan, x, Tensor.is_vectorized) for x in (call.q, call.k, call.v))
-    plan.launch(
-        Kernel(
-            "attention/decode.cuh",
-            "attention::decode_in_clusters" if tile.cluster > 1 else "attention::decode",
-            *call.headers,
-            **options,
-            kWarps=tile.warps,
-            kCluster=tile.cluster,
-            kHoldsQueries=tile.holds_queries,
-            kSharedBytes=shared_bytes,
-        ),
-        grid=tiles * repeats * tile.cluster,
-        block=32 * tile.warps,
-        shared_bytes=shared_bytes,
-        q=q,
-        k=k,
-        v=v,
-        problem=problem,
-        repeats=divisor(repeats),
-    )
+    operands = {"q": call.q, "k": call.k, "v": call.v}
+    launch_jobs(plan, Jobs(operands, work, tile, tiles, repeats, problem, options, call.headers))

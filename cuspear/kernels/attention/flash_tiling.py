@@ -41,9 +41,9 @@ class Tile:
 HOPPER_TILES = {
     64: (
         Tile(HOPPER, 192, 128, stages=3),
-        Tile(HOPPER, 192, 80, stages=4, cost=1.07),
-        Tile(HOPPER, 128, 192, stages=3, cost=1.07),
-        Tile(HOPPER, 128, 128, stages=3, cost=1.18),
+        Tile(HOPPER, 192, 80, stages=4, cost=1.1),
+        Tile(HOPPER, 128, 128, stages=3, cost=1.19),
+        Tile(HOPPER, 128, 112, stages=3, cost=1.21),
     ),
     128: (Tile(HOPPER, 128, 128),),
     192: (Tile(HOPPER, 128, 96),),
@@ -53,6 +53,7 @@ HOPPER_TILES = {
 PORTABLE_TILES = {
     64: Tile(PORTABLE, 128, 64, stages=3, holds_queries=True),
     128: Tile(PORTABLE, 128, 64),
+    192: Tile(PORTABLE, 64, 64, stages=1, holds_queries=True),
     256: Tile(PORTABLE, 64, 64, stages=1),
 }
 # One strip for each warp: for few rows, or to leave registers to a score.
@@ -66,11 +67,11 @@ SENTENCE_TILES = {
     32: Tile(PORTABLE, 16, 32, warps=1, holds_queries=True),
     128: Tile(PORTABLE, 32, 32, warps=2, holds_queries=True),
 }
-# The first of a pair has two strips for each warp, and is taken if it fills the card.
+# The first of a pair has more rows for each read of the keys, and is taken if it fills the card.
 FLOAT_TILES = {
     64: (Tile(PORTABLE, 128, 64), Tile(PORTABLE, 64, 32)),
     128: (Tile(PORTABLE, 128, 32, stages=1), Tile(PORTABLE, 64, 64, stages=1)),
-    256: (Tile(PORTABLE, 32, 16, warps=2),),
+    256: (Tile(PORTABLE, 64, 16, stages=1), Tile(PORTABLE, 32, 16, warps=2)),
 }
 
 
@@ -87,6 +88,7 @@ class Workload:
     keys: int  # The most that one query sees.
     is_triangular: bool  # Later queries see more keys.
     is_packed: bool = False
+    is_windowed: bool = False  # No query sees all the keys.
     score_registers: float = 0.0  # That the score holds, for each score of a thread.
 
     def row_bytes(self, tile: Tile) -> int:
@@ -176,8 +178,11 @@ def _hopper_time(tile: Tile, work: Workload, target: Target) -> float:
     """In arbitrary units: the rows that the busiest SM takes, times the keys that they visit."""
     together = 2 if is_mirrored(tile, work, target) else 1
     shares = work.tiles(replace(tile, rows=together * tile.rows))
-    rows = ceil_div(shares, target.sm_count) * together * tile.rows
-    keys = work.keys + (2 * tile.rows if work.is_triangular or work.keys < work.queries else 0)
+    # A consumer without rows stands by, which saves about half of its share of the time.
+    head_rows = max(work.queries * tile.packed_heads, 1)
+    busy_share = (1 + round_up(head_rows, 64) / round_up(head_rows, tile.rows)) / 2
+    rows = max(ceil_div(shares, target.sm_count) * busy_share, 1) * together * tile.rows
+    keys = work.keys + (2 * tile.rows if work.is_triangular or work.is_windowed else 0)
     return rows * (round_up(keys, tile.keys) + JOB_KEYS) * tile.cost
 
 

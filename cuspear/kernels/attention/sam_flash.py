@@ -22,7 +22,7 @@ from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import can_map
 
 FUSED_WIDTHS = range(8, 129)
-MIN_FUSED_SCALE = 1e-6  # The terms are divided by it.
+FUSED_DIMS = range(8, 129, 8)
 
 
 def plan_sam_flash(
@@ -39,39 +39,43 @@ def plan_sam_flash(
 ) -> None:
     if out.size == 0:
         return
-    height, width = grid
-    dim = q.shape[3]
-    q = staged_input(plan, q, lambda x: can_map(x) and x.merged(0) is not None)
-    rel_pos_h, rel_pos_w = (staged_input(plan, table, can_map) for table in (rel_pos_h, rel_pos_w))
+    q, rel_pos_h, rel_pos_w = (staged_input(plan, x, can_map) for x in (q, rel_pos_h, rel_pos_w))
     call = Attention(q, k, v, flash_parts.window_mask(), flash_parts.scaled(scale))
-    can_fuse = (
-        q.dtype != F32 and dim % 8 == 0 and dim <= 128 and MIN_FUSED_SCALE < scale < 1 / MIN_FUSED_SCALE
-    )
-    tile = _fused_tile(call.workload(), grid, plan.target) if can_fuse and width in FUSED_WIDTHS else None
+    tile = _fused_tile(call.workload(), grid, plan.target) if _can_fuse(q, grid, scale) else None
     if tile:
-        fields = {
-            "q": q,
-            "rel_pos_h": rel_pos_h,
-            "rel_pos_w": rel_pos_w,
-            "dim": dim,
-            "inverse_scale": 1 / scale,
-        }
-        score = Score(
-            f"attention::SamBias<{cuda_type(q.dtype)}, {height}, {width}>",
-            fields,
-            folded_scale=scale,
-            registers=0,
-        )
+        score = _fused_score(q, rel_pos_h, rel_pos_w, grid, scale)
     else:
-        fields = {
-            "by_row": _bias_terms(plan, q, rel_pos_h, grid, axis=0),
-            "by_column": _bias_terms(plan, q, rel_pos_w, grid, axis=1),
-            "width": divisor(width),
-            "height": height,
-            "scale": scale,
-        }
-        score = Score("attention::StoredSamBias", fields, registers=2)
+        score = _stored_score(plan, q, rel_pos_h, rel_pos_w, grid, scale)
     plan_attention(plan, out, None, replace(call, score=score), tile)
+
+
+def _can_fuse(q: Tensor, grid: tuple[int, int], scale: float) -> bool:
+    # The terms are divided by the scale, and must stay far from the ends of float32.
+    return q.dtype != F32 and q.shape[3] in FUSED_DIMS and grid[1] in FUSED_WIDTHS and 1e-6 < scale < 1e6
+
+
+def _fused_score(
+    q: Tensor, rel_pos_h: Tensor, rel_pos_w: Tensor, grid: tuple[int, int], scale: float
+) -> Score:
+    name = f"attention::SamBias<{cuda_type(q.dtype)}, {grid[0]}, {grid[1]}>"
+    arrays = {"q": q, "rel_pos_h": rel_pos_h, "rel_pos_w": rel_pos_w}
+    return Score(
+        name, {**arrays, "dim": q.shape[3], "inverse_scale": 1 / scale}, folded_scale=scale, registers=0
+    )
+
+
+def _stored_score(
+    plan: Plan, q: Tensor, rel_pos_h: Tensor, rel_pos_w: Tensor, grid: tuple[int, int], scale: float
+) -> Score:
+    q = staged_input(plan, q, lambda x: x.merged(0) is not None)
+    fields = {
+        "by_row": _bias_terms(plan, q, rel_pos_h, grid, axis=0),
+        "by_column": _bias_terms(plan, q, rel_pos_w, grid, axis=1),
+        "width": divisor(grid[1]),
+        "height": grid[0],
+        "scale": scale,
+    }
+    return Score("attention::StoredSamBias", fields, registers=2)
 
 
 def _bias_terms(plan: Plan, q: Tensor, table: Tensor, grid: tuple[int, int], axis: int) -> Tensor:

@@ -119,7 +119,7 @@ def _tile_edges() -> Iterator[Case]:
         for length in lengths:
             yield _case((1, 2, 2, length, length, dim), is_causal=True)
             yield _case((2, 1, 1, length, length, dim))
-    for dim in (1, 8, 37, 96, 200):
+    for dim in (1, 8, 37, 96, 160, 200):
         yield _case((2, 2, 1, 150, 150, dim), is_causal=True)
     yield _case((1, 3, 3, 700, 77, 64))
     yield _case((3, 4, 2, 50, 50, 32), is_causal=True)
