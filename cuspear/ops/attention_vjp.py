@@ -9,14 +9,11 @@ from cuspear.dtypes import Array
 from cuspear.kernels.attention.backward import plan_backward
 from cuspear.ops import checks
 from cuspear.ops.attention import FLASH, flash_attention, normalized_window
-from cuspear.ops.checks import Result
+from cuspear.ops.checks import Result, flag
 from cuspear.ops.dispatch import Op
-from cuspear.ops.gemm import flag
-from cuspear.ops.overlap import check_apart
-from cuspear.ops.swr import cotangent
+from cuspear.ops.gradient import gradient_of, hold, taking_blame
 from cuspear.reference.attention import Window, resolved_scale
 from cuspear.reference.attention_backward import flash_attention_backward
-from cuspear.runtime import memory
 from cuspear.runtime.plan import Plan
 from cuspear.runtime.tensor import Tensor
 
@@ -31,6 +28,7 @@ class AttentionGradients(NamedTuple):
     v: Array
 
 
+@taking_blame
 def flash_attention_vjp(
     q: Array,
     k: Array,
@@ -90,16 +88,11 @@ def _attend(
     **options: Any,
 ) -> tuple[tuple[Array, Array], Callable[[Array], Any]]:
     deterministic = flag(NAME, "deterministic", deterministic)
-    given = {"q": q, "k": k, "v": v, "mask": mask}
-    held: dict[str, Array] = {
-        name: None if x is None else memory.adopt(x, f"{NAME}: {name}") for name, x in given.items()
-    }
-    check_apart(NAME, out, held)
-    held["cu_seqlens"] = cu_seqlens
+    held = hold(NAME, out, q=q, k=k, v=v, mask=mask) | {"cu_seqlens": cu_seqlens}
     y, lse = flash_attention(**held, **options, return_lse=True, out=out)
 
     def backward(dout: Array) -> Any:
-        dout = cotangent(f"{NAME}: dout", dout, held["q"].dtype)
+        dout = gradient_of(Result(held["q"].shape, held["q"].dtype), f"{NAME}: dout", dout)
         return op({**held, "y": y, "lse": lse, "dout": dout}, **options, deterministic=deterministic)
 
     return (y, lse), backward
