@@ -8,6 +8,7 @@ import gemm_helpers
 import numpy as np
 import pytest
 from gemm_helpers import (
+    BACKENDS,
     LAYOUTS,
     RAGGED_SIZES,
     K,
@@ -26,9 +27,11 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64, I8, I32
-from cuspear.ops.dispatch import copy
+from cuspear.kernels.gemm.tiling import HOPPER_TILES
+from cuspear.ops.dispatch import copy, dry_run
 from cuspear.runtime import libraries
-from cuspear.runtime.target import planned_for
+from cuspear.runtime.plan import round_up
+from cuspear.runtime.target import Target, pinned, planned_for
 from cuspear.testing.case import ROUNDED_ONCE
 
 place = gemm_helpers.place
@@ -182,6 +185,22 @@ def test_sizes_around_every_tile_edge(place, dtype, case):
         for size in RAGGED_SIZES:
             for m, n, k in [(size, 264, 72), (264, size, 72), (264, 264, size), (size, size, size)]:
                 check_product(place, m, n, k, dtype, case)
+
+
+@pytest.mark.parametrize("place", BACKENDS[:1], indirect=True)
+@pytest.mark.parametrize("tile", HOPPER_TILES, ids=str)
+def test_each_hopper_tile_with_a_row_more_or_less_than_whole(place, tile):
+    with pinned(gemm=tile), planned_for(2):
+        for down, across in [(tile.m + 1, 2 * tile.n - 8), (2 * tile.m - 1, tile.n + 8), (9, 3 * tile.n + 8)]:
+            m, n = (across + 1, round_up(down, 8)) if tile.swapped else (down, across)
+            check_product(place, m, n, 1000)
+
+
+def test_a_batch_of_tiny_matrices_is_read_where_it_lies():
+    a = np.empty((4096, 7, 7), BF16)
+    with dry_run(Target()) as plans:
+        cs.gemm(a, a)
+    assert [launch.unit.kernel.name for launch in plans[0].launches] == ["gemm::small"]
 
 
 def test_more_tiles_than_the_card_has_sms(place):

@@ -169,6 +169,14 @@ def test_result_and_gradients_match_float64(place, dtype, activation, gated):
         assert_close(gradient, wide, ROUNDED_ONCE[gradient.dtype] + inner_rounding)
 
 
+def test_gelu_to_bfloat16_adds_little_to_the_rounding(place):
+    x = np.linspace(-8, 8, M * K).astype(BF16).reshape(M, K)
+    y = fetch(cs.linear(place.put(x), place.put(np.eye(K, dtype=BF16)), activation="gelu"))
+    exact = activate("gelu", fetch(x))
+    rounding = np.abs(exact.astype(BF16).astype(F64) - exact)
+    assert np.all(np.abs(y - exact) <= rounding + np.maximum(2.0**-12 * np.abs(exact), 1e-7))
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_large_inputs_saturate(place, activation):
     x = np.resize(np.array([-1e30, -1e13, -100, -20, 20, 100, 1e13, 1e30], BF16), (M, K))

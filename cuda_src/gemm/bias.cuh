@@ -38,4 +38,25 @@ struct ColumnBias {
     }
 };
 
+// A value for each row, as in a product whose operands were swapped. Strips are 64 rows apart.
+template <class C, int kStrips>
+struct RowBias {
+    float mine[kStrips][2];
+
+    INLINE RowBias(const Epilogue<C>& epilogue, int first_row, int) {
+        UNROLLED_FOR (int i = 0; i < 2 * kStrips; i++) {
+            const int row = first_row + i / 2 * 64 + i % 2 * 8 + ptx::lane() / 4;
+            mine[i / 2][i % 2] = convert<float>(*epilogue.bias.at(min(row, epilogue.m - 1)));
+        }
+    }
+
+    template <int kCount, class Strips>
+    INLINE void add(Strips& strips, int begin) const {
+        UNROLLED_FOR (int strip = 0; strip < kStrips; strip++) {
+            UNROLLED_FOR (int i = 0; i < kCount / 2; i++)
+                strips[strip].d[begin / 2 + i] += mine[strip][i / 2 % 2];
+        }
+    }
+};
+
 }  // namespace cuspear::gemm

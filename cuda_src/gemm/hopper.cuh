@@ -1,13 +1,14 @@
 // out = epilogue(a b) with wgmma and TMA. One persistent block on each SM.
 //
-// Warpgroup 0 produces: one thread keeps a ring of stages full. The kConsumers others multiply. They share
-// the rows of each tile or, with kTakeTurns, own alternate tiles, so that one's epilogue runs beside the
-// other's products. Two blocks may form a cluster: on tiles one above the other (kClusterM = 2) they share
-// the loads of b, and side by side (kClusterN = 2) those of a.
+// Warpgroup 0 produces: one thread keeps a ring of stages full. The kConsumers others multiply, and one's
+// epilogue runs beside the other's products. With kTakeTurns they own alternate tiles. Otherwise they share
+// the rows of each tile, and the second holds back its last kStagger steps until the first has issued all of
+// its own. Two blocks may form a cluster: on tiles one above the other (kClusterM = 2) they share the loads
+// of b, and side by side (kClusterN = 2) those of a.
 //
 // Options: those of stage.cuh and epilogue.cuh; kConsumers, kTakeTurns, kClusterM, kClusterN, kSharedBytes;
 // kStoresByTma, if `out` is aligned well enough for that; kStagesAddend, if then the addend is that of
-// staged_addend.cuh and not the epilogue's.
+// staged_addend.cuh and not the epilogue's; kSwapped, if the product is the transpose of what `out` maps.
 #pragma once
 #include "common/strip_store.cuh"
 #include "gemm/bias.cuh"
@@ -15,6 +16,7 @@
 #include "gemm/hopper_mainloop.cuh"
 #include "gemm/operand_loads.cuh"
 #include "gemm/staged_addend.cuh"
+#include "gemm/transposed_store.cuh"
 #include "gemm/unaligned_store.cuh"
 #include "ptx/grid.cuh"
 
@@ -46,22 +48,26 @@ struct Hopper {
     static constexpr int kStages =
         (C::kSharedBytes - 4 * C::kConsumers * sizeof(Store)) / (sizeof(Stage) + 16);
     static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
-    static constexpr int kStagger = kStages > 3 ? 3 : 2;
+    static constexpr int kStagger = 3;  // The second consumer holds one more stage meanwhile.
     // Before a staged addend, an activation would need the bias of all the sums at once, which spills.
     static constexpr bool kStartsFromBias =
         C::kHasBias && C::kStagesAddend && !kSame<typename C::Activation, Identity>;
-    static constexpr int kTurnBarrier = 1;  // And the next: a consumer may start its products.
+    static constexpr int kTurnBarrier = 1;   // And the next: a consumer may start its products.
+    static constexpr int kStoreBarrier = 3;  // And the next.
     static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 3 * 168 && C::kConsumers <= 2);
-    static_assert(kStages >= 3 && kStrips * 64 * kSharers == C::kTileM && kCluster <= 2);
+    static_assert(kStages > kStagger && kStrips * 64 * kSharers == C::kTileM && kCluster <= 2);
+    static_assert(!C::kSwapped || (C::kStoresByTma && !C::kGated && !C::kStagesAddend));
     static_assert(!C::kTakeTurns || C::kConsumers == 2);
     static_assert(!C::kGated || !C::kTransposedB);
     static_assert(!C::kStagesAddend || (C::kStoresByTma && Addend::kStages < kStages));
 
-    using Bias = ColumnBias<C>;
+    using Bias = Either<C::kSwapped && C::kHasBias, RowBias<C, kStrips>, ColumnBias<C>>;
     using Ring = cuspear::Ring<kStages, kCluster>;
     struct Shared {
         Stage stages[kStages];
-        Store stores[4 * C::kConsumers];
+        Either<C::kSwapped, TransposedStore<typename C::Out, Store::kPanelColumns>[C::kConsumers],
+               Store[4 * C::kConsumers]>
+            stores;
         Ring ring;
     };
 
@@ -139,7 +145,10 @@ struct Hopper {
 
     INLINE void store_panel(const typename C::Sum* d, const Job& job, int row, int column, int warp,
                             int& turn) const {
-        if constexpr (C::kStoresByTma) {
+        if constexpr (C::kSwapped) {
+            const ptx::Corner corner = {job.outer, job.inner, column, row - warp % 4 * 16};
+            shared.stores[warp / 4].store_panel(turn, kStoreBarrier + warp / 4, args.out, corner, d);
+        } else if constexpr (C::kStoresByTma) {
             shared.stores[warp].store_panel(turn, args.out, {job.outer + job.split, job.inner, row, column},
                                             d);
         } else {

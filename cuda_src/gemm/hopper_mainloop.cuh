@@ -11,7 +11,8 @@ struct NoHook {
 };
 
 // Adds `steps` stages to the accumulators `.d` of each strip, which are 64 rows apart from `first_row` on.
-// Unless `has_start`, their contents are ignored. Calls `issued` once the last product is under way.
+// Unless `has_start`, their contents are ignored. Calls `before_step` with the number of each step, and
+// `issued` once the last product is under way.
 template <class C, class Strip, int kStrips, class Ring, class Issued, class BeforeStep = NoHook>
 INLINE void multiply_stages(Strip (&strips)[kStrips], bool has_start, const Stage<C>* stages, Ring& ring,
                             typename Ring::Cursor& at, int first_row, int steps, Issued issued,

@@ -11,10 +11,8 @@ struct Stage {
     using T = typename C::T;
     static constexpr int kK = 128 / sizeof(T), kSlices = 4;
 
-    // A transposed operand takes whole panels of 64, of which the last may be used in part.
     template <int kExtent, bool kTransposed>
-    using Operand =
-        SharedTile<T, kTransposed ? kK : kExtent, kTransposed ? (kExtent + 63) / 64 * 64 : kK, 128>;
+    using Operand = SharedTile<T, kTransposed ? kK : kExtent, kTransposed ? kExtent : kK, 128>;
     static_assert(kIsHalf<T> || !(C::kTransposedA || C::kTransposedB));
 
     Operand<C::kTileM, C::kTransposedA> a;

@@ -58,4 +58,10 @@ INLINE void store_matrices(u32 row_address, const u32 (&m)[4]) {
                  : "memory");
 }
 
+INLINE void store_transposed_matrices(u32 row_address, const u32 (&m)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+                 "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+}
+
 }  // namespace cuspear::ptx

@@ -1,5 +1,6 @@
 """The launches of the Hopper, few-row and finishing kernels, for a Product whose operands suit them."""
 
+import math
 from dataclasses import replace
 
 from cuspear.kernels.gemm.product import Product, as_stored, is_transposed, without_repeats
@@ -17,6 +18,7 @@ SMALL_WARPS = 4
 
 def hopper(plan: Plan, product: Product, tile: Tile) -> None:
     out, stores_by_tma = product.out, product.stores_by_tma
+    product = product.swapped() if tile.swapped else product
     a, b = without_repeats(product.a), without_repeats(product.b)
     follows = {
         f"{name}_{axis}": int(length > 1)
@@ -30,11 +32,13 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
     else:
         b_maps = _operand_maps(b, tile.n, tile.cluster_m, product.tf32)
     has_whole_tile = out.shape[-2] >= tile.m  # TMA is slow to fill in missing rows.
-    staged_addend = product.addend if has_whole_tile and can_stage_addend(product) else None
+    staged_addend = (
+        product.addend if has_whole_tile and not tile.swapped and can_stage_addend(product) else None
+    )
     if staged_addend:
         product = replace(product, addend=None)
 
-    out_map = strip_store_map(out, columns)
+    out_map = panel_map(out, math.gcd(columns, 64), 64) if tile.swapped else strip_store_map(out, columns)
     consumers = 2 if tile.take_turns or tile.m > 64 else 1
     schedule = schedule_fields(tile, product)
     plan.launch(
@@ -48,6 +52,7 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
             kClusterN=tile.cluster_n,
             kSharedBytes=plan.target.shared_bytes,
             kStoresByTma=stores_by_tma,
+            kSwapped=tile.swapped,
             kStagesAddend=staged_addend is not None,
         ),
         grid=tile.cluster * min(schedule["jobs"], max(plan.target.sm_count // tile.cluster, 1)),
@@ -115,6 +120,8 @@ def finish(plan: Plan, product: Product, parts: Tensor) -> None:
         Kernel(
             "gemm/finish.cuh",
             "gemm::finish",
+            kThreads=FINISH_THREADS,
+            kDepth=6 if parts.shape[0] <= 6 else 16,
             **product.epilogue_options(most_run=4),
         ),
         grid=ceil_div(product.out.size // product.run(4), FINISH_THREADS),

@@ -1,10 +1,12 @@
 """Bringing a product of any rank and strides into a layout that the kernels take, copying only if need be."""
 
-from cuspear.kernels.copy import staged_input
+from cuspear.kernels.copy import plan_copy, staged_input
 from cuspear.kernels.gemm.product import Product, is_transposed, without_repeats
-from cuspear.runtime.plan import Plan
+from cuspear.runtime.plan import Plan, round_up
 from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import can_map
+
+SECTOR_BYTES = 32  # The unit in which L2 is read.
 
 
 def with_fewest_batch_axes(product: Product) -> Product:
@@ -37,11 +39,20 @@ def with_tensor_core_operands(plan: Plan, product: Product) -> Product:
     """Give each operand a contiguous, aligned axis."""
     staged = {}
     for name, (stored, is_swapped) in _stored_operands(product).items():
-        aligned = staged_input(plan, stored, can_map)
+        aligned = stored if can_map(stored) else _copy_in_whole_sectors(plan, stored)
         staged[name] = (aligned.swapaxes() if is_swapped else aligned).broadcast_to(
             getattr(product, name).shape
         )
     return product.with_matrices(staged)
+
+
+def _copy_in_whole_sectors(plan: Plan, operand: Tensor) -> Tensor:
+    """TMA would take rows that are 16 bytes apart, but L2 serves it those at a third of the rate."""
+    length = operand.shape[-1]
+    pitch = round_up(length, SECTOR_BYTES // operand.dtype.itemsize)
+    copy = plan.empty((*operand.shape[:-1], pitch), operand.dtype)[..., :length]
+    plan_copy(plan, copy, operand)
+    return copy
 
 
 def are_read_in_place(product: Product) -> bool:

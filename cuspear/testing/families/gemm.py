@@ -125,7 +125,9 @@ def _cases() -> Iterator[Case]:
         Tile(64, 64),
     ):
         yield with_tile(_linear_case(ragged, residual=True), tile)
-    yield with_tile(product_case((296, 520, 1000), BF16, "nn"), Tile(128, 224))
+    swapped = Tile(128, 160, swapped=True, band=128)
+    yield with_tile(_linear_case((300, 520, 1000), BF16, "gelu", residual=True), swapped)
+    yield with_tile(product_case((296, 520, 1000), F16, "nn", batches=((2, 1), (3,))), swapped)
     yield with_tile(_linear_case((300, 520, 1000), BF16, "silu", gated=True), Tile(128, 224))
     yield with_tile(_linear_case((650, 521, 328)), Tile(128, 160, True, cluster_m=2))
     yield with_tile(product_case((648, 520, 1000), BF16, "tn"), Tile(128, 256, cluster_n=2, splits=3))
