@@ -4,6 +4,7 @@ A family's own tests hold its worked values. These give the inputs of a few of i
 """
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,12 +12,13 @@ from array_helpers import overwrite
 from gemm_helpers import LAYOUTS, gpu_only
 
 import cuspear as cs
-from cuspear.dtypes import F32
+from cuspear.dtypes import BF16, F16, F32
 from cuspear.ops.dispatch import copy
 from cuspear.runtime import libraries, memory
 from cuspear.runtime.guards import GuardedMemory
 from cuspear.runtime.plan import round_up
 from cuspear.runtime.target import HOPPER, PORTABLE, Target
+from cuspear.testing.case import ROUNDED_ONCE
 from cuspear.testing.compilation import planned_launches
 from cuspear.testing.draws import HostDraw, UntouchedDraw
 from cuspear.testing.families import FAMILIES
@@ -107,6 +109,19 @@ def test_each_leading_axis_may_reach_past_32_bits(place, family):
             views = far_apart(cs.device_info().device, inputs, rank)
             assert_right(case, case.run(**views | never_views(place, family, inputs)), expected)
             del views  # Or two such buffers would live at once.
+
+
+@every_family
+def test_another_type_of_the_same_size_is_refused_or_converted(place, family):
+    for case, inputs, expected in solved_cases(family):
+        as_for_bfloat16 = replace(case, tolerance=case.tolerance or ROUNDED_ONCE[BF16])
+        for name in (name for name, x in inputs.items() if x.dtype == BF16):
+            try:
+                outputs = case.run(**placed(place, inputs | {name: inputs[name].astype(F16)}))
+            except TypeError as error:
+                assert "float16" in str(error), case.name
+            else:
+                assert_right(as_for_bfloat16, outputs, expected)
 
 
 @packing_families
