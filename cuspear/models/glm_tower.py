@@ -14,7 +14,7 @@ from cuspear.models.config import Config
 from cuspear.models.glm_patches import Patching, patch_positions
 from cuspear.models.images import ImageLike, load_images
 from cuspear.models.model import Model
-from cuspear.models.parts import integers, placed_indices, stacked_linears
+from cuspear.models.parts import placed_indices, stacked_linears
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
 from cuspear.nn.norm import LayerNorm, RMSNorm
@@ -210,7 +210,7 @@ class GlmVisionTower(Model):
         return [tokens[start:end] for start, end in itertools.pairwise([0, *ends])]
 
     def _grids(self, grid_thw: Any) -> list[list[int]]:
-        array = graphs.download_indices(integers("grid_thw", grid_thw), "grid_thw")
+        array = graphs.download_indices(memory.adopt_indices(grid_thw, "grid_thw"), "grid_thw")
         array = array[None] if array.shape == (3,) else array
         checks.indices("grid_thw", array, ["images", 3])
         checks.count("the number of images in grid_thw", len(array))

@@ -18,7 +18,6 @@ from cuspear.models.language_format import MODEL_TYPE, saved_arguments, saved_co
 from cuspear.models.llama import ARCHITECTURES, llama_arguments
 from cuspear.models.mixers import Mixer, classes_by_name
 from cuspear.models.model import Model
-from cuspear.models.parts import integers
 from cuspear.models.saving import OPTIMIZER, same_save, save_checkpoint
 from cuspear.nn import Linear
 from cuspear.nn.loading import check_names
@@ -29,6 +28,7 @@ from cuspear.ops.loss import cross_entropy, cross_entropy_vjp
 from cuspear.ops.norm import check_eps
 from cuspear.ops.sampling import Sampler
 from cuspear.optim import AdamW
+from cuspear.runtime import memory
 from cuspear.runtime.plan import round_up
 from cuspear.state import State
 
@@ -224,11 +224,11 @@ class LanguageModel(Model):
 
     def _checked_tokens(self, input_ids: Any, cu_seqlens: Any) -> tuple[Array, Array, int]:
         """Both as arrays, and the number of sequences."""
-        ids = integers("input_ids", input_ids)
+        ids = memory.adopt_indices(input_ids, "input_ids")
         checks.indices("input_ids", ids, ["B", "T"])
         if isinstance(ids, np.ndarray):
             checks.below("input_ids", ids, self.vocab_size)
-        cu_seqlens = None if cu_seqlens is None else integers("cu_seqlens", cu_seqlens)
+        cu_seqlens = None if cu_seqlens is None else memory.adopt_indices(cu_seqlens, "cu_seqlens")
         return ids, cu_seqlens, checks.sequence_count(cu_seqlens, *ids.shape)
 
     def _checked_batch(
@@ -236,7 +236,7 @@ class LanguageModel(Model):
     ) -> tuple[Array, Array, Array]:
         with checks.blaming(f"LanguageModel.{method}"):
             ids, cu_seqlens, _ = self._checked_tokens(input_ids, cu_seqlens)
-            targets = integers("targets", targets)
+            targets = memory.adopt_indices(targets, "targets")
             checks.indices("targets", targets, ids.shape)
             if isinstance(targets, np.ndarray):
                 checks.below(f"targets other than {IGNORED}", targets[targets != IGNORED], self.vocab_size)

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from cuspear.dtypes import I32, Array
 from cuspear.nn.linear import Linear
 from cuspear.nn.parameters import Packed, stacked_rows
 from cuspear.ops.attention import MAX_HEAD_DIM
-from cuspear.runtime import graphs, memory
+from cuspear.runtime import graphs
 from cuspear.runtime.devices import CPU
 
 
@@ -28,17 +26,6 @@ def stacked_linears(
 def check_heads(dim: int, heads: int) -> None:
     if dim % heads or dim // heads > MAX_HEAD_DIM:
         raise ValueError(f"a width of {dim} must split into heads of up to {MAX_HEAD_DIM}, got {heads} heads")
-
-
-def integers(name: str, value: Any) -> Array:
-    """An array of any device, or nested lists, as an array."""
-    if not isinstance(value, list | tuple | range):
-        return memory.adopt(value, name)
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"the rows of {name} must be equally long") from error
-    return array if array.size else array.astype(I32)
 
 
 def placed_indices(indices: Array, device: str, name: str) -> Array:

@@ -11,7 +11,7 @@ from cuspear.dtypes import BF16, Array
 from cuspear.models import bert_families
 from cuspear.models.config import Config
 from cuspear.models.model import Model
-from cuspear.models.parts import check_heads, integers, placed_indices, stacked_linears
+from cuspear.models.parts import check_heads, placed_indices, stacked_linears
 from cuspear.models.sentences import Pooling, Tokenizer, checked_texts
 from cuspear.nn.layer import Layer
 from cuspear.nn.linear import Linear
@@ -199,7 +199,7 @@ class TextEncoder(Model):
 
     def _tokens(self, name: str, value: Any) -> Array:
         """On the host, or else on the model's device."""
-        array = integers(name, value)
+        array = memory.adopt_indices(value, name)
         return array if memory.device_of(array) == CPU else asarray(array, device=self.device)
 
     def _packing(self, mask: Array, shape: tuple[int, ...]) -> Packing:
