@@ -14,7 +14,7 @@ from cuspear.nn.layer import Layer
 from cuspear.nn.loading import check_names, check_tensors, load_into
 from cuspear.nn.parameters import Tensors, prefixed
 from cuspear.ops import checks
-from cuspear.ops.adamw import adamw, non_negative
+from cuspear.ops.adamw import adamw
 from cuspear.ops.dispatch import copy
 from cuspear.runtime import memory
 from cuspear.runtime.tensor import Tensor
@@ -53,10 +53,10 @@ class AdamW:
                 self._bound.names,
                 _checked_betas(betas),
                 _positive("eps", eps),
-                non_negative("weight_decay", weight_decay),
+                checks.non_negative("weight_decay", weight_decay),
                 None if max_grad_norm is None else _positive("max_grad_norm", max_grad_norm),
             )
-            self._lr = non_negative("lr", lr)
+            self._lr = checks.non_negative("lr", lr)
         parameters = self._bound.parameters
         self._names, self._layout = (
             dict.fromkeys(itertools.chain(*self._settings.names)),
@@ -77,7 +77,7 @@ class AdamW:
 
     @lr.setter
     def lr(self, lr: float) -> None:
-        self._lr = non_negative("AdamW: lr", lr)
+        self._lr = checks.non_negative("AdamW: lr", lr)
         copy(asarray(self._lr, dtype=self._rate.dtype, device=memory.device_of(self._rate)), out=self._rate)
 
     def step(self, grads: Mapping[str, Array], *, lr: Any = None) -> Array:
@@ -188,7 +188,7 @@ def _check_apart(parameters: Tensors) -> None:
 def _checked_betas(betas: Sequence[float]) -> tuple[float, float]:
     if not np.iterable(betas) or len(betas) != 2:
         raise TypeError(f"betas must be two numbers, got {betas!r}")
-    first, second = (non_negative("each of betas", beta) for beta in betas)
+    first, second = (checks.non_negative("each of betas", beta) for beta in betas)
     if max(first, second) >= 1:
         raise ValueError(f"each of betas must be below 1, got {betas!r}")
     return first, second
