@@ -9,6 +9,8 @@
 
 namespace cuspear::attention {
 
+constexpr int kHalfLag = 8;  // See below. It keeps the weights well inside the range of float16.
+
 // kExact gives float accuracy. Without it, weights are good enough to be rounded to 16 bits, and faster.
 // Weights may grow to 2^kLag before the peak follows, so that most tiles need no shuffle and no rescaling.
 //

@@ -34,8 +34,7 @@ struct Strip {
     const int first_row;     // In the tile.
     const Keys seen_by_all;  // A tile within these needs no mask.
     StripScores<C> scores;
-    // A lag of 2^8 keeps the weights well inside the range of float16.
-    Softmax<!kIsHalf<T>, kIsHalf<T> ? 8 : 0> softmax;
+    Softmax<!kIsHalf<T>, kIsHalf<T> ? kHalfLag : 0> softmax;
     float o[C::kDim / 2] = {};
 
     INLINE Strip(const Problem<C>& problem, const Job& job, int first_row, void* scratch)
