@@ -10,7 +10,11 @@
 // Options: the types T, Weight, Bias and State; Activation; kWidth, kChannels, kSteps; kInFlight, the tokens
 // loaded at a time; kHasBias, kHasState; a block is kColumns x kRows threads, with kResident on an SM.
 #pragma once
-#include "conv/forward.cuh"
+#include "common/activation.cuh"
+#include "conv/slot.cuh"
+#include "conv/window.cuh"
+#include "ptx/address.cuh"
+#include "ptx/grid.cuh"
 
 namespace cuspear::conv {
 
@@ -37,7 +41,9 @@ struct Backward {
     using Token = Pack<T, C::kChannels>;
     static constexpr int kChannels = C::kChannels, kWidth = C::kWidth, kPast = kWidth - 1;
     static constexpr int kSums = kWidth + C::kHasBias;
-    static_assert(C::kSteps >= kPast);
+    // Each exit from the unrolled steps costs moves, which put the window back in its first registers.
+    static constexpr int kStepsBetweenExits = 4;
+    static_assert(C::kSteps >= kPast && C::kColumns % kWarpSize == 0);
 
     const BackwardArgs<C>& args;
     int channel;
@@ -60,7 +66,7 @@ struct Backward {
         }
     }
 
-    INLINE void run(const Slot<C::kSteps>& slot) {
+    INLINE void run(const Slot<C::kSteps, true>& slot) {
         const bool is_sequence = slot.sequence < args.packing.count, opens = slot.run == 0;
         if (!is_sequence && !args.packing.cu_seqlens) return;
         const Span span = args.packing.span(slot.sequence);
@@ -100,12 +106,13 @@ struct Backward {
             }
             UNROLLED_FOR (int i = 0; i < C::kInFlight; i++) {
                 const int t = start + i;
-                if (t >= own + kPast) break;
+                const bool is_needed = t < own + kPast;
+                if (i % kStepsBetweenExits == 0 && !is_needed) break;
                 float dz[kChannels];
                 step(xs[i], dys[i], t < own, dz);
-                if constexpr (C::kHasState)
+                if (C::kHasState && is_needed)
                     exchange_with_states(slot.sequence, opens ? t : kPast, t - left, dz);
-                if (t >= kPast) store_run<kChannels>(dx, dz);
+                if (t >= kPast && is_needed) store_run<kChannels>(dx, dz);
                 dx = ptx::advance(dx, args.dx.stride[1]);
             }
         }
@@ -143,8 +150,8 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
     int down = blockIdx.x;
     Backward<C> thread = {args, int(args.across.split_off(down) * C::kColumns + threadIdx.x) * C::kChannels};
     ptx::wait_for_previous_launch();
-    if (thread.channel < args.channels)
-        thread.run({int(down * C::kRows + threadIdx.y), args.packing, args.runs});
+    const Slot<C::kSteps, true> slot(down * C::kRows + threadIdx.y, args.packing, args.runs);
+    if (thread.channel < args.channels) thread.run(slot);
     thread.store_sums(down);
 }
 

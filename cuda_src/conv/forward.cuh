@@ -9,8 +9,7 @@
 // kHasBias; kDenseWeight and kDenseState, as in Taps; kThreads and kResident, the blocks on an SM.
 #pragma once
 #include "common/activation.cuh"
-#include "common/divisor.cuh"
-#include "common/packing.cuh"
+#include "conv/slot.cuh"
 #include "conv/window.cuh"
 #include "ptx/address.cuh"
 #include "ptx/grid.cuh"
@@ -35,24 +34,6 @@ struct ForwardArgs {
     Packing packing;
     Divisor runs;    // Of a batch row, if not packed.
     Divisor across;  // Thread blocks that cover a plane's channels.
-};
-
-// The runs of all sequences are numbered as slots. A packed sequence's length is known only on the device, so
-// it gets a slot for each multiple of kSteps that it spans and one more, which may be empty.
-template <int kSteps>
-struct Slot {
-    int sequence, run;
-
-    INLINE Slot(int slot, const Packing& packing, const Divisor& runs) {
-        if (!packing.cu_seqlens) {
-            run = runs.split_off(slot);
-            sequence = slot;
-            return;
-        }
-        const auto first_slot = [&](int n) { return packing.boundary(n) / kSteps + n; };
-        sequence = packing.find(slot, first_slot);
-        run = slot - first_slot(sequence);
-    }
 };
 
 template <class C>

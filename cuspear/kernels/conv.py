@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cuspear.dtypes import F32
+from cuspear.kernels.copy import staged_input
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.gemm.product import ACTIVATION_TYPES
 from cuspear.kernels.packing import check_counts, packing_fields
@@ -15,6 +16,7 @@ from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
 from cuspear.runtime.tensor import Tensor
 
 MAX_CHANNELS = 2**30
+MIN_TRANSPOSED = 32  # Tokens, and channels, from which a transposition pays.
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,9 @@ def plan_conv(
         return
     if weight.shape[0] > MAX_CHANNELS:
         raise ValueError(f"the convolution takes up to {MAX_CHANNELS} channels, got {weight.shape[0]}")
-    xs = [x if x.ndim == 4 else x[:, :, None] for x in xs]
+    xs = [as_groups(channels_last(plan, x)) for x in xs]
     (batch, tokens, _), dtype, width = ys[0].shape, ys[0].dtype, weight.shape[1]
-    patch = plan.target.pinned.get("conv", DECODE if tokens == 1 else PREFILL)
+    patch = DECODE if tokens == 1 else PREFILL
     most = max(patch.channels // (2 if dtype == F32 or width > 4 else 1), 1)
     channels = math.gcd(most, *(math.gcd(x.shape[-1], x.vector_width()) for x in (*xs, *ys)))
 
@@ -103,6 +105,16 @@ def plan_conv(
         runs=divisor(runs),
         across=divisor(across),
     )
+
+
+def as_groups(x: Tensor) -> Tensor:
+    """[B,T,C] as one group."""
+    return x if x.ndim == 4 else x[:, :, None]
+
+
+def channels_last(plan: Plan, x: Tensor) -> Tensor:
+    """`x`, or a row-major copy if it is a large view of [B,C,T], which the kernels would read one by one."""
+    return staged_input(plan, x, lambda x: x.strides[1] != 1 or min(x.shape[1], x.shape[-1]) < MIN_TRANSPOSED)
 
 
 def _is_dense(taps: Tensor) -> bool:

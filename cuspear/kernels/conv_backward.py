@@ -3,19 +3,21 @@
 import math
 
 from cuspear.dtypes import F32
+from cuspear.kernels.conv import as_groups, channels_last
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.gemm.product import ACTIVATION_TYPES
 from cuspear.kernels.packing import packing_fields
-from cuspear.kernels.sum_rows import plan_sum_rows
+from cuspear.kernels.sum_rows import plan_row_sums
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.tensor import Tensor
 
 CHANNELS = 2  # Of one thread, for 16-bit data and up to 4 taps.
-REACH = 64  # Tokens that a thread reads: its own, and the W - 1 after them.
-IN_FLIGHT = 16  # Tokens that it loads at a time.
+REACH = 72  # Tokens that a thread reads: its own, and the W - 1 after them.
+IN_FLIGHT = 24  # Tokens that it loads at a time.
+IN_FLIGHT_WITH_STATE = 18
 COLUMNS, ROWS = 32, 4  # Of a block's threads: across the channels, and along the tokens.
-RESIDENT = 5  # Blocks on an SM, which sets the register budget.
+RESIDENT = 4  # Blocks on an SM, which sets the register budget.
 
 
 def plan_conv_backward(
@@ -40,7 +42,7 @@ def plan_conv_backward(
         return
     dx = dx or new_dx
     assert dx is not None
-    x, dx = (tensor if tensor.ndim == 4 else tensor[:, :, None] for tensor in (x, dx))
+    x, dx, dy = as_groups(channels_last(plan, x)), as_groups(dx), channels_last(plan, dy)
     (batch, tokens, count), width = dy.shape, weight.shape[1]
     most = 1 if x.dtype == F32 or width > 4 else CHANNELS
     channels = math.gcd(most, x.shape[-1], *(tensor.vector_width() for tensor in (x, dx, dy)))
@@ -63,12 +65,12 @@ def plan_conv_backward(
         kWidth=width,
         kChannels=channels,
         kSteps=steps,
-        kInFlight=IN_FLIGHT,
+        kInFlight=IN_FLIGHT_WITH_STATE if state else IN_FLIGHT,
         kHasBias=bias is not None,
         kHasState=state is not None,
         kColumns=COLUMNS,
         kRows=ROWS,
-        kResident=RESIDENT - (width > 4),
+        kResident=RESIDENT,
     )
     plan.launch(
         kernel,
@@ -90,6 +92,7 @@ def plan_conv_backward(
         group_width=divisor(x.shape[-1]),
         channels=count,
     )
-    plan_sum_rows(plan, dweight.reshape(dweight.size), weight_sums.reshape(down, dweight.size))
+    totals, parts = [dweight.reshape(dweight.size)], [weight_sums.reshape(down, dweight.size)]
     if dbias is not None:
-        plan_sum_rows(plan, dbias, bias_sums)
+        totals, parts = [*totals, dbias], [*parts, bias_sums]
+    plan_row_sums(plan, totals, parts)

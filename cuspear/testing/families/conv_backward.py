@@ -54,6 +54,22 @@ def _case(
     return Case(name, inputs, lambda **arrays: _pullback(activation, **arrays)())
 
 
+def _channels_first_case() -> Case:
+    """x and dy are views of [B,C,T]."""
+
+    def inputs(draw: Draw) -> Inputs:
+        return {name: draw.normal((2, 72, 99), BF16) for name in ("x", "dy")} | {
+            "weight": draw.normal((72, 4), F32, 0.5)
+        }
+
+    def run(x: Array, dy: Array, weight: Array) -> Outputs:
+        y, pullback = causal_conv1d_vjp(x.swapaxes(1, 2), weight, activation="silu")
+        grads = pullback(dy.swapaxes(1, 2))
+        return {"y": y, "dx": grads.x, "dweight": grads.weight}
+
+    return Case(f"conv backward {BF16} 2x99x72, channels first", inputs, run)
+
+
 def _benchmark(shape: Shape, *, bias: bool = False, packing: Sequence[int] = ()) -> Benchmark:
     def some_channels(arrays: dict[str, Array]) -> dict[str, Array]:
         step = (shape[-1] - 1) // 7
@@ -75,6 +91,8 @@ FAMILY = Family(
     [
         _case(BF16, (3, 300, 136)),
         _case(BF16, (9, 1, 8)),
+        _channels_first_case(),
+        _case(BF16, (1, 410, 8), packing=range(0, 400, 7)),
         _case(BF16, (1, 410, 24), packing=PACKING),
         _case(BF16, (1, 410, 24), packing=PACKING, state_dtype=F32),
         _case(BF16, (5, 2, 24), state_dtype=F32),
