@@ -24,9 +24,9 @@ struct Place {
     int outer, middle, inner;
     int columns;  // 0 past the last row, where threads stay for the sake of the shuffles.
 
-    INLINE explicit Place(const Rows& rows, int block = blockIdx.x) {
+    INLINE explicit Place(const Rows& rows, u32 block = blockIdx.x) {
         outer = block * (C::kThreads / C::kRowThreads) + threadIdx.x / C::kRowThreads;
-        columns = outer < rows.count ? rows.columns : 0;
+        columns = u32(outer) < u32(rows.count) ? rows.columns : 0;
         inner = rows.inner.split_off(outer);
         middle = rows.middle.split_off(outer);
     }

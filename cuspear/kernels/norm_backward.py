@@ -16,7 +16,8 @@ from cuspear.runtime.tensor import Tensor
 SMS = 128  # Fixed, so that the order of the weight's sum does not depend on the card.
 MIN_TURNS = 2  # Rows for each group of threads once every SM has work, since each block leaves a row of sums.
 REGISTERS = 65536  # Of an SM.
-OTHER_REGISTERS = 52  # Of a thread, beside its part of the rows and of their sums.
+# Those that a thread needs beside its part of the rows and of their sums: to run well, and to run at all.
+OTHER_REGISTERS, LEAST_OTHER_REGISTERS = 52, 28
 MAX_PACKS = 12
 
 
@@ -104,14 +105,16 @@ def _schedule(inputs: list[Tensor], sums: int) -> _Schedule:
     layout = RowLayout.of(inputs[0].shape[-1], inputs[0].dtype)
     loaded = sum(ceil_div(layout.width * x.dtype.itemsize, 4) for x in inputs)
 
-    def most_packs(threads_per_sm: int, rows: int) -> int:
-        spare = REGISTERS // threads_per_sm - OTHER_REGISTERS
+    def most_packs(threads_per_sm: int, rows: int, other_registers: int = OTHER_REGISTERS) -> int:
+        spare = REGISTERS // threads_per_sm - other_registers
         return min(spare // (sums * layout.width + rows * loaded + 1), MAX_PACKS)
 
     count = layout.columns // layout.width
     wanted = min(max(most_packs(512, rows=2), 3), most_packs(512, rows=1))
     row_threads = min(next_power_of_two(ceil_div(count, wanted)), MAX_ROW_THREADS)
-    packs = min(ceil_div(count, row_threads), most_packs(512, rows=1))
+    packs = ceil_div(count, row_threads)
+    if packs > most_packs(512, 1, LEAST_OTHER_REGISTERS):  # The rest of the row is read again in each pass.
+        packs = most_packs(512, rows=1)
     layout = replace(layout, row_threads=row_threads, packs=packs)
     # Loading a row ahead is worth a quarter of the threads.
     for threads in (512, 384):

@@ -88,6 +88,7 @@ FAMILY = Family(
         _case(BF16, (5, 2304)),
         _case(BF16, (70, 1001)),
         _case(BF16, (3, 16384)),
+        _case(BF16, (3, 16384), residual=True),
         _case(BF16, (1030, 384), gate="silu", residual=True),
         _case(BF16, (131, 20008), gate="silu"),
         _case(F16, (11, 200), gate="silu", side_dtype=F32),
