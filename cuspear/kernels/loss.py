@@ -10,9 +10,9 @@ from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
 from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 
-MAX_SIDE = 2**31 - 2**15  # Rows and classes are ints, and reach to the end of a block's last batch of packs.
+MAX_SIDE = 2**31 - 2**14  # Rows and classes are ints, and reach to the end of a block's last batch of packs.
 THREADS = 256  # Of a block that holds several rows, and the most for one row among many.
-MIN_ROW_THREADS, MAX_ROW_THREADS = 2, 1024
+MIN_ROW_THREADS, MAX_ROW_THREADS = 2, 512
 FEW_ROWS = 256  # Up to this many, rows take more threads each, so that enough loads are in flight.
 PACKS_PER_THREAD = 4  # Of a short row.
 MEAN_THREADS = 1024
