@@ -10,6 +10,9 @@ namespace cuspear::swr {
 
 constexpr int kSteps = 16;
 
+// In a thread block of any shape.
+INLINE int lane_of_patch() { return (threadIdx.y * blockDim.x + threadIdx.x) % kWarpSize; }
+
 // Some of the steps of a block.
 struct Steps {
     u32 mask;
@@ -39,14 +42,16 @@ struct Sequences {
     View<const int, 1> position;  // Optional: each sequence's earlier tokens, modulo 16.
     Divisor slots;  // Of each sequence; if packed, beyond one for each multiple of 16 that it spans.
 
-    // Any slot is accepted; one that holds no tokens gives empty steps.
+    // Any slot is accepted; one that holds no tokens gives empty steps. With kByWarp a whole warp must call
+    // this, for slots that lie near each other.
+    template <bool kByWarp = true>
     INLINE Block block_at(int slot) const {
         Block block = {};
         const int count = packing.count, tokens = packing.tokens;
         int index, begin = 0, end = tokens;
         if (packing.cu_seqlens) [[unlikely]] {
             const auto first_slot = [&](int n) { return packing.boundary(n) / kSteps + n * slots.value; };
-            block.sequence = packing.find(slot, first_slot);
+            block.sequence = kByWarp ? find_by_warp(slot, first_slot) : packing.find(slot, first_slot);
             index = slot - first_slot(block.sequence);
             begin = packing.boundary(block.sequence);
             end = packing.boundary(block.sequence + 1);
@@ -67,6 +72,25 @@ struct Sequences {
         block.opens = index == 0;
         block.closes = end - block.token <= kSteps;
         return block;
+    }
+
+  private:
+    // Packing::find with fewer loads in a row, for a thread block of any shape: the lanes try 32 sequences at
+    // a time for the least of their slots, and each walks on from there.
+    template <class FirstSlot>
+    INLINE int find_by_warp(int slot, FirstSlot first_slot) const {
+        const int least = __reduce_min_sync(kWholeWarp, slot);
+        int sequence = 0;
+        for (int last = packing.count; sequence < last;) {
+            const int stride = ceil_div(last - sequence, kWarpSize),
+                      tried = sequence + (lane_of_patch() + 1) * stride;
+            sequence +=
+                stride * __popc(__ballot_sync(kWholeWarp, tried <= last && first_slot(tried) <= least));
+            last = min(last, sequence + stride - 1);
+        }
+#pragma unroll 1
+        while (sequence < packing.count && first_slot(sequence + 1) <= slot) sequence++;
+        return sequence;
     }
 };
 

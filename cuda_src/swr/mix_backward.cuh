@@ -30,11 +30,11 @@ template <class C>
 struct InputGates {
     volatile float values[kSteps][C::kChannels][C::kRows - 1][C::kColumns];
 
-    INLINE void fill(const TokenMajorTile<typename C::T, C::kChannels>& b) {
-        UNROLLED_FOR (int t = 0; t < kSteps; t++) {
-            UNROLLED_FOR (int i = 0; i < C::kChannels; i++)
-                values[t][i][threadIdx.y][threadIdx.x] = sigmoid(b(t, i));
-        }
+    // Returns the gate too.
+    INLINE float set(int t, int i, float b) {
+        const float gate = sigmoid(b);
+        values[t][i][threadIdx.y][threadIdx.x] = gate;
+        return gate;
     }
     INLINE float operator()(int t, int i) const { return values[t][i][threadIdx.y][threadIdx.x]; }
 };
@@ -50,8 +50,9 @@ __global__ void __launch_bounds__(C::kColumns*(C::kRows - 1), C::kResident)
     ptx::wait_for_previous_launch();
     const Cell<C, true> cell(args.patches, args.sequences);
     const int gradient_row = cell.is_halo() ? C::kRows - 1 : threadIdx.y;
+    const bool warp_has_halo = threadIdx.y * C::kColumns < kWarpSize;
     const auto gradient_cell =
-        cell.is_halo() ? Cell<C, true>(args.patches, args.sequences, gradient_row) : cell;
+        warp_has_halo ? Cell<C, true>(args.patches, args.sequences, gradient_row) : cell;
     const Block &block = cell.block, &gradient_block = gradient_cell.block;
     const int group = cell.head, group_heads = C::kGrouped ? args.heads_per_group : 1;
     TokenMajorTile<float, C::kChannels> db, dc;  // If kGrouped; otherwise they replace v and c at once.
@@ -65,14 +66,17 @@ __global__ void __launch_bounds__(C::kColumns*(C::kRows - 1), C::kResident)
         gradients.load(place(args.dz, gradient_block, head, cell.channel), gradient_block.read);
         const SpreadGates<T, C::kLanes> a(place(args.projected.a, block, head, 0), cell.head_steps.read),
             gradient_a(place(args.projected.a, gradient_block, head, 0), gradient_cell.head_steps.read);
-        if (member == 0) input_gates.fill(b);
         const auto u = [&](int t, int i) { return input_gates(t, i) * v(t, i); };
         const auto dy = [&](int t, int i) { return gradients(t, i) * c(t, i); };
 
         BackwardScan<C::kChannels> scan;
         scan.sum_gradients(gradient_a.gather(), dy);
         const Gates gates = a.gather();
-        scan.sum_inputs(gates, u);
+        if (member == 0) {
+            scan.sum_inputs(gates, [&](int t, int i) { return input_gates.set(t, i, b(t, i)) * v(t, i); });
+        } else {
+            scan.sum_inputs(gates, u);
+        }
         if (member > 0) __syncthreads();  // The previous head's sums have been read.
         local_sums.publish(scan.w);
         local_gradients.publish(scan.p, gradient_row);
@@ -93,14 +97,17 @@ __global__ void __launch_bounds__(C::kColumns*(C::kRows - 1), C::kResident)
                              }
                              gradients.set(t, i, fmaf(du, gate, dz));
                          });
-        gradients.store(place(args.dv, block, head, cell.channel), block.written);
+
+        // With wide heads, no registers are left to remember the cell through the scan.
+        const auto own = C::kLanes > 8 && !C::kGrouped ? Cell<C, true>(args.patches, args.sequences) : cell;
+        gradients.store(place(args.dv, own.block, head, own.channel), own.block.written);
         if (member == group_heads - 1) {
             if constexpr (C::kGrouped) v.fill(db), c.fill(dc);
-            v.store(place(args.db, block, group, cell.channel), block.written);
-            c.store(place(args.dc, block, group, cell.channel), block.written);
+            v.store(place(args.db, own.block, group, own.channel), own.block.written);
+            c.store(place(args.dc, own.block, group, own.channel), own.block.written);
         }
-        const int part = cell.channel / (C::kChannels * C::kLanes);
-        a.store_gradient(scan.da, place(args.da, block, head, part), cell.head_steps.written);
+        const int part = own.channel / (C::kChannels * C::kLanes);
+        a.store_gradient(scan.da, place(args.da, own.block, head, part), own.head_steps.written);
     }
 }
 

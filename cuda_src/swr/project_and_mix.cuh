@@ -113,7 +113,8 @@ struct ProjectAndMix {
         typename Ring::Cursor at;
         const int lane = ptx::lane();
         for_each_job([&](const Job& job) {
-            const Block block = args.sequences.block_at(job.first_slot + lane % kSlots);
+            // A loader has too few registers for the search by a warp.
+            const Block block = args.sequences.template block_at<false>(job.first_slot + lane % kSlots);
 #pragma unroll 1
             for (int step = 0; step < args.steps; step++, at.next()) {
                 shared.ring.wait_until_empty(at);

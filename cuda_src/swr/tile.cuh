@@ -80,7 +80,7 @@ struct TimeMajorTile {
     }
     // By a whole warp.
     INLINE void store(Place<T> to, Steps steps) const {
-        const u32 pair = 3u << (lane() & ~1u);
+        const u32 pair = 3u << (lane_of_patch() & ~1u);
         if ((__ballot_sync(kWholeWarp, !steps.empty()) & pair) == pair) [[likely]]
             return store_sectors(to, pair);
         if (steps.empty()) return;
@@ -90,11 +90,9 @@ struct TimeMajorTile {
     INLINE void set(int t, int c, float value) { rows[c].set(t, value); }
 
   private:
-    static INLINE u32 lane() { return (threadIdx.y * blockDim.x + threadIdx.x) % kWarpSize; }
-
     // A sector has 32 bytes, but a store moves 16. Two lanes trade halves, and write whole sectors.
     INLINE void store_sectors(Place<T> to, u32 pair) const {
-        const bool is_odd = lane() % 2;
+        const bool is_odd = lane_of_patch() % 2;
         T* const theirs = reinterpret_cast<T*>(__shfl_xor_sync(pair, reinterpret_cast<u64>(to.origin), 1));
         __builtin_assume(__isGlobal(theirs));
         constexpr int kHalf = 16 / sizeof(T);  // The steps in half a sector.

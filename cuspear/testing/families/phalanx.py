@@ -9,7 +9,7 @@ from cuspear.ops.linear import linear
 from cuspear.ops.phalanx import mix, mix_vjp, project_and_mix
 from cuspear.state import State
 from cuspear.testing.case import ROUNDED_ONCE, Benchmark, Case, Draw, Family, Inputs, Outputs
-from cuspear.testing.families.swr import PACKING, draw_state
+from cuspear.testing.families.swr import MANY_PACKED, PACKING, draw_state
 
 FULL, GROUPED, WIDE, ODD = Widths(8, 8, 16), Widths(6, 2, 16), Widths(2, 1, 80), Widths(3, 3, 5)
 DIM_512 = Widths(32, 32, 16)
@@ -81,6 +81,7 @@ def _cases() -> Iterator[Case]:
         yield _case(kind, BF16, (2, 333), FULL)
         yield _case(kind, BF16, (2, 50), FULL, passes=1)
         yield _case(kind, BF16, (1, 310), FULL, packing=PACKING)
+        yield _case(kind, BF16, (1, 710), FULL, packing=MANY_PACKED)
         yield _case(kind, F16, (2, 171), GROUPED)
         yield _case(kind, F32, (2, 37), WIDE)
         yield _case(kind, BF16, (2, 37), ODD)

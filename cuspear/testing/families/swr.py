@@ -11,6 +11,7 @@ from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
 
 LAYOUTS = ("bthd", "bhdt")
 PACKING = (0, 0, 5, 45, 45, 61, 300, 301)  # Of 310 tokens, so some are left over.
+MANY_PACKED = tuple(n * n // 14 for n in range(100))  # Of 710 tokens: more sequences than a warp has lanes.
 
 
 def draw_state(draw: Draw, rows: int, heads: int, dim: int) -> Inputs:
@@ -81,6 +82,7 @@ def _cases(layout: str) -> Iterator[Case]:
         yield _case(layout, BF16, (70, 1, 1), backward=backward)
         yield _case(layout, BF16, (2, 3, 77), passes=1, backward=backward)
         yield _case(layout, BF16, (1, 3, 310), packing=PACKING, backward=backward)
+        yield _case(layout, BF16, (1, 3, 710), packing=MANY_PACKED, backward=backward)
         yield _case(layout, F16, (2, 3, 200), dim=40, gate_dtype=F32, backward=backward)
         yield _case(layout, F32, (2, 9, 184), backward=backward)
         yield _case(layout, F32, (2, 1, 1136), backward=backward)
