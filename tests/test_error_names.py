@@ -9,6 +9,7 @@ X, HEADS, WRONG = (np.zeros(shape, np.float32) for shape in [(1, 8, 32), (1, 8, 
 BAD_CALLS = {
     "swr": (WRONG, HEADS),
     "linear": (X, WRONG),
+    "flash_attention": (HEADS, WRONG, HEADS),
     "causal_conv1d": (X, WRONG),
     "kda": (HEADS, HEADS, HEADS, HEADS, WRONG),
     "rms_norm": (X, WRONG),

@@ -11,7 +11,7 @@ from cuspear.adamw_layout import GRAD, PARAMETER, Settings
 from cuspear.dtypes import Array
 from cuspear.kernels.adamw import plan_adamw
 from cuspear.ops import checks
-from cuspear.ops.checks import Result, non_negative as non_negative
+from cuspear.ops.checks import Result, non_negative
 from cuspear.ops.dispatch import Op
 from cuspear.reference import adamw as reference
 from cuspear.runtime import graphs, memory

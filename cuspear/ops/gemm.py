@@ -7,7 +7,7 @@ import numpy as np
 from cuspear.dtypes import BF16, F16, F32, FLOATS, I8, I32, Array, DType, Shape
 from cuspear.kernels.gemm import plan_gemm
 from cuspear.ops import checks
-from cuspear.ops.checks import Result, flag as flag
+from cuspear.ops.checks import Result, flag
 from cuspear.ops.dispatch import Op
 from cuspear.reference import gemm as reference
 from cuspear.runtime import memory

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cuspear.arrays import float_type
-from cuspear.dtypes import F32, I32, Array, DType, compute_type
+from cuspear.dtypes import F32, I32, Array, compute_type
 from cuspear.kernels.swr import plan_backward, plan_forward
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
-from cuspear.ops.dispatch import Op, copy
+from cuspear.ops.dispatch import Op
 from cuspear.ops.gradient import gradient_of, hold, taking_blame
 from cuspear.reference import swr as reference
 from cuspear.runtime import memory
@@ -103,15 +103,6 @@ def state_arrays(caller: str, state: State | None) -> tuple[Array, Array]:
         raise TypeError(
             f"{caller}: state must come from swr_state or Phalanx.init_state, got {got}"
         ) from None
-
-
-def cotangent(name: str, dy: Array, dtype: DType) -> Array:
-    """The gradient of a result, cast to the result's type."""
-    dy = memory.adopt(dy, name)
-    if dy.dtype == dtype:
-        return dy
-    checks.array(name, dy, None)
-    return copy(dy, dtype=dtype)
 
 
 def check_passes(passes: int) -> None:
