@@ -86,42 +86,25 @@ struct Hopper {
         return cluster_tile * kBlocks + rank() % kBlocks;
     }
 
-    // Every warp calls this once, before it touches a barrier or global memory.
-    static INLINE void start() {
-        ptx::cluster_sync<kCluster>();
-        ptx::wait_for_previous_launch();
+    using LoadsOfA = OperandLoads<Stage, C::kTileM, C::kTransposedA, C::kClusterN>;
+    using LoadsOfB = OperandLoads<Stage, Strip::kColumns, C::kTransposedB, C::kClusterM, C::kGated ? 2 : 1>;
+
+    INLINE LoadsOfA loads_of_a(const Job& job) const {
+        const int outer = job.outer * args.follows.a_outer, inner = job.inner * args.follows.a_inner;
+        return {args.a, outer, inner, first_row(job), args.epilogue.m, rank() % C::kClusterN};
+    }
+    INLINE LoadsOfB loads_of_b(const Job& job) const {
+        const int outer = job.outer * args.follows.b_outer, inner = job.inner * args.follows.b_inner;
+        return {args.b, outer, inner, first_column(job), args.epilogue.n, rank() % C::kClusterM};
     }
 
-    INLINE auto loads_of_a(const Job& job) const {
-        return OperandLoads<Stage, C::kTileM, C::kTransposedA, C::kClusterN>{args.a,
-                                                                             job.outer * args.follows.a_outer,
-                                                                             job.inner * args.follows.a_inner,
-                                                                             first_row(job),
-                                                                             args.epilogue.m,
-                                                                             rank() % C::kClusterN};
-    }
-    INLINE auto loads_of_b(const Job& job) const {
-        return OperandLoads<Stage, Strip::kColumns, C::kTransposedB, C::kClusterM, C::kGated ? 2 : 1>{
-            args.b,
-            job.outer * args.follows.b_outer,
-            job.inner * args.follows.b_inner,
-            first_column(job),
-            args.epilogue.n,
-            rank() % C::kClusterM};
-    }
-
-    // By one warp. It works out its first job while another sets up the barriers.
-    INLINE void produce() const {
-        int index = first_job();
-        Job job = args.schedule.job(index);
-        loads_of_a(job).prefetch_edge_map();
-        loads_of_b(job).prefetch_edge_map();
-        start();
-        if (!ptx::elect_one()) return;
-        for (typename Ring::Cursor at; index < args.schedule.jobs;
+    // By one thread, given its first job.
+    INLINE void produce(Job job) const {
+        typename Ring::Cursor at;
+        for (int index = first_job(); index < args.schedule.jobs;
              job = args.schedule.job(index += job_stride())) {
-            const auto a = loads_of_a(job);
-            const auto b = loads_of_b(job);
+            const LoadsOfA a = loads_of_a(job);
+            const LoadsOfB b = loads_of_b(job);
             const int bytes = a.bytes() + b.bytes();
 #pragma unroll 1
             for (int step = job.first_step; step < job.first_step + job.steps; step++, at.next()) {
@@ -211,19 +194,27 @@ INLINE void run_hopper(const HopperArgs<C>& args) {
     using Block = Hopper<C>;
     const Block block = {args, dynamic_shared<typename Block::Shared, C::kSharedBytes>()};
     const int warp = ptx::warp();
-    if (threadIdx.x == 2 * kWarpSize) {
+    // A short product's time is mostly latency, so three warps share the set-up.
+    Job first = {};
+    if (warp == 0) {
+        first = args.schedule.job(Block::first_job());
+        block.loads_of_a(first).prefetch_edge_map();
+        block.loads_of_b(first).prefetch_edge_map();
+    } else if (warp == 1) {
+        block.shared.ring.init(4 * Block::kSharers);
+    } else if (threadIdx.x == 2 * kWarpSize) {
         ptx::prefetch(args.a.whole);
         ptx::prefetch(args.b.whole);
         if constexpr (C::kStoresByTma) ptx::prefetch(args.out);
         if constexpr (C::kStagesAddend) ptx::prefetch(args.addend);
     }
-    if (warp == 1) block.shared.ring.init(4 * Block::kSharers);
+    ptx::cluster_sync<Block::kCluster>();
+    ptx::wait_for_previous_launch();
 
     if (warp < 4) {
         if constexpr (C::kConsumers == 2) ptx::shrink_registers<Block::kProducerRegisters>();
-        warp == 0 ? block.produce() : Block::start();
+        if (warp == 0 && ptx::elect_one()) block.produce(first);
     } else {
-        Block::start();
         if constexpr (C::kConsumers == 2) ptx::grow_registers<Block::kConsumerRegisters>();
         block.consume(warp - 4);
     }
