@@ -6,6 +6,7 @@ import gemm_helpers
 import numpy as np
 import pytest
 from gemm_helpers import (
+    BACKENDS,
     LAYOUTS,
     RAGGED_SIZES,
     K,
@@ -22,8 +23,9 @@ from hypothesis import given, strategies as st
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64, I8
+from cuspear.kernels.gemm.tiling import HOPPER_TILES
 from cuspear.reference.activations import ACTIVATIONS, activate, derivative
-from cuspear.runtime.target import planned_for
+from cuspear.runtime.target import pinned, planned_for
 from cuspear.testing.case import ROUNDED_ONCE
 
 place = gemm_helpers.place
@@ -217,6 +219,15 @@ def test_inputs_not_given_have_no_gradient(place):
 
 
 # Shapes and views
+
+
+@pytest.mark.parametrize("place", BACKENDS[:1], indirect=True)
+@pytest.mark.parametrize("tile", HOPPER_TILES, ids=str)
+def test_each_hopper_tile_adds_the_bias_and_the_residual(place, tile):
+    inputs = integer_inputs((523,), 520, 1000)
+    arrays = each(place.view, inputs)
+    with pinned(gemm=tile), planned_for(2):
+        place.check_writes(lambda out: cs.linear(**arrays, out=out), affine(inputs).astype(BF16))
 
 
 def test_sizes_around_every_tile_edge(place):

@@ -20,6 +20,7 @@ SECOND_LAUNCH_CLOCKS = 3500
 
 HOPPER_TILES = (
     *(Tile(128, n) for n in (256, 224, 192, 144, 128, 96, 64)),
+    Tile(256, 128),
     Tile(128, 256, cluster_m=2),
     Tile(128, 256, cluster_n=2),
     *(Tile(128, n, take_turns=True, cluster_m=2) for n in (192, 160, 128)),

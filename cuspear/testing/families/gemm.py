@@ -131,6 +131,7 @@ def _cases() -> Iterator[Case]:
     yield with_tile(_linear_case((300, 520, 1000), BF16, "silu", gated=True), Tile(128, 224))
     yield with_tile(_linear_case((650, 521, 328)), Tile(128, 160, True, cluster_m=2))
     yield with_tile(product_case((648, 520, 1000), BF16, "tn"), Tile(128, 256, cluster_n=2, splits=3))
+    yield with_tile(product_case((648, 520, 1000), BF16, "tn", wide=True), Tile(256, 128, splits=8))
     for tile in FP32_TILES:
         yield with_tile(product_case((300, 264, 70), F32), tile)
     for layout in LAYOUTS[1:]:
