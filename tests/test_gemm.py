@@ -27,6 +27,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64, I8, I32
+from cuspear.kernels.gemm.tile import Tile
 from cuspear.kernels.gemm.tiling import HOPPER_TILES
 from cuspear.ops.dispatch import copy, dry_run
 from cuspear.runtime import libraries
@@ -194,6 +195,13 @@ def test_each_hopper_tile_with_a_row_more_or_less_than_whole(place, tile):
         for down, across in [(tile.m + 1, 2 * tile.n - 8), (2 * tile.m - 1, tile.n + 8), (9, 3 * tile.n + 8)]:
             m, n = (across + 1, round_up(down, 8)) if tile.swapped else (down, across)
             check_product(place, m, n, 1000)
+
+
+@pytest.mark.parametrize("place", BACKENDS[:1], indirect=True)
+def test_tall_products_whose_tiles_go_row_by_row(place):
+    check_product(place, 4099, 264, 1000)
+    with pinned(gemm=Tile(128, 80, swapped=True)):
+        check_product(place, 299, 2056, 200)
 
 
 def test_a_batch_of_tiny_matrices_is_read_where_it_lies():

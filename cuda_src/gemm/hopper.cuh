@@ -3,10 +3,9 @@
 // Warpgroup 0 produces: one thread keeps a ring of stages full. The kConsumers others multiply, and one's
 // epilogue runs beside the other's products. With kTakeTurns they own alternate tiles. Otherwise they share
 // the rows of each tile, and the second holds back its last kStagger steps until the first has issued all of
-// its own. Two blocks may form a cluster: on tiles one above the other (kClusterM = 2) they share the loads
-// of b, and side by side (kClusterN = 2) those of a.
+// its own. With kCluster = 2, two blocks on tiles one above the other share the loads of b.
 //
-// Options: those of stage.cuh and epilogue.cuh; kConsumers, kTakeTurns, kClusterM, kClusterN, kSharedBytes;
+// Options: those of stage.cuh and epilogue.cuh; kConsumers, kTakeTurns, kCluster, kSharedBytes;
 // kStoresByTma, if `out` is aligned well enough for that; kStagesAddend, if then the addend is that of
 // staged_addend.cuh and not the epilogue's; kSwapped, if the product is the transpose of what `out` maps.
 #pragma once
@@ -41,8 +40,7 @@ struct Hopper {
     using Store = StripStore<typename C::Out, Strip::kColumns>;
     using Addend = StagedAddend<C, Strip::kColumns>;
 
-    static constexpr int kCluster = C::kClusterM * C::kClusterN,
-                         kThreads = (1 + C::kConsumers) * ptx::kWarpgroupSize;
+    static constexpr int kCluster = C::kCluster, kThreads = (1 + C::kConsumers) * ptx::kWarpgroupSize;
     static constexpr int kSharers = C::kTakeTurns ? 1 : C::kConsumers;  // Warpgroups on one tile.
     static constexpr int kStrips = C::kTileM / (64 * kSharers);
     static constexpr int kStages =
@@ -77,25 +75,19 @@ struct Hopper {
     static INLINE int rank() { return blockIdx.x % kCluster; }
     static INLINE int first_job() { return blockIdx.x / kCluster; }
     static INLINE int job_stride() { return gridDim.x / kCluster; }
-    static INLINE int first_row(const Job& job) { return place<C::kClusterM>(job.tile_row) * C::kTileM; }
-    static INLINE int first_column(const Job& job) {
-        return place<C::kClusterN>(job.tile_column) * Strip::kColumns;
-    }
-    template <int kBlocks>
-    static INLINE int place(int cluster_tile) {
-        return cluster_tile * kBlocks + rank() % kBlocks;
-    }
+    static INLINE int first_row(const Job& job) { return (job.tile_row * kCluster + rank()) * C::kTileM; }
+    static INLINE int first_column(const Job& job) { return job.tile_column * Strip::kColumns; }
 
-    using LoadsOfA = OperandLoads<Stage, C::kTileM, C::kTransposedA, C::kClusterN>;
-    using LoadsOfB = OperandLoads<Stage, Strip::kColumns, C::kTransposedB, C::kClusterM, C::kGated ? 2 : 1>;
+    using LoadsOfA = OperandLoads<Stage, C::kTileM, C::kTransposedA, 1>;
+    using LoadsOfB = OperandLoads<Stage, Strip::kColumns, C::kTransposedB, kCluster, C::kGated ? 2 : 1>;
 
     INLINE LoadsOfA loads_of_a(const Job& job) const {
         const int outer = job.outer * args.follows.a_outer, inner = job.inner * args.follows.a_inner;
-        return {args.a, outer, inner, first_row(job), args.epilogue.m, rank() % C::kClusterN};
+        return {args.a, outer, inner, first_row(job), args.epilogue.m, 0};
     }
     INLINE LoadsOfB loads_of_b(const Job& job) const {
         const int outer = job.outer * args.follows.b_outer, inner = job.inner * args.follows.b_inner;
-        return {args.b, outer, inner, first_column(job), args.epilogue.n, rank() % C::kClusterM};
+        return {args.b, outer, inner, first_column(job), args.epilogue.n, rank()};
     }
 
     // By one thread, given its first job.

@@ -71,7 +71,7 @@ class HopperCost:
 
     def clocks(self, tile: Tile, splits: int) -> float:
         a, b = reversed(self._sides) if tile.swapped else self._sides
-        clusters = ceil_div(a.length, tile.m * tile.cluster_m) * ceil_div(b.length, tile.n * tile.cluster_n)
+        clusters = ceil_div(a.length, tile.m * tile.cluster) * ceil_div(b.length, tile.n)
         jobs = self._batch * splits * clusters * tile.cluster
         waves = ceil_div(jobs, max(self._sm_count // tile.cluster, 1) * tile.cluster)
         steps = ceil_div(self._steps, splits)
@@ -89,7 +89,7 @@ class HopperCost:
             period = main_loop + epilogue * (OPEN_WHEN_STAGGERED if tile.m > 64 else 1)
         busy = main_loop + (waves - 1) * period
 
-        l2_bytes = jobs * steps * (a.l2_bytes(tile.m) / tile.cluster_n + b.l2_bytes(tile.n) / tile.cluster_m)
+        l2_bytes = jobs * steps * (a.l2_bytes(tile.m) + b.l2_bytes(tile.n) / tile.cluster)
         memory_bytes = self._operand_bytes + self._sums * self._bytes_per_sum * (1 - 1 / waves)
         l2_rate, memory_rate = L2_RATE * self._sm_count, MEMORY_RATE * self._sm_count
         total = _together(busy, l2_bytes / l2_rate, memory_bytes / memory_rate) + last

@@ -4,7 +4,14 @@ import math
 from dataclasses import replace
 
 from cuspear.kernels.gemm.product import Product, as_stored, is_transposed, without_repeats
-from cuspear.kernels.gemm.tile import STEP_BYTES, Tile, can_stage_addend, schedule_fields, tile_options
+from cuspear.kernels.gemm.tile import (
+    STEP_BYTES,
+    Tile,
+    can_stage_addend,
+    schedule_fields,
+    tile_counts,
+    tile_options,
+)
 from cuspear.kernels.tiles import WARPGROUP, panel_map, strip_store_map
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
@@ -26,21 +33,20 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
         for axis, length in zip(("outer", "inner"), operand.shape, strict=False)
     }
     columns = tile.n // 2 if product.gated else tile.n
-    a_maps = _operand_maps(a, tile.m, tile.cluster_n, product.tf32)
+    a_maps = _operand_maps(a, tile.m, 1, product.tf32)
     if product.gated:
         b_maps = _operand_maps(b.reshape(1, 2, out.shape[-1], product.k), columns, 1, product.tf32)
     else:
-        b_maps = _operand_maps(b, tile.n, tile.cluster_m, product.tf32)
-    has_whole_tile = out.shape[-2] >= tile.m  # TMA is slow to fill in missing rows.
-    staged_addend = (
-        product.addend if has_whole_tile and not tile.swapped and can_stage_addend(product) else None
-    )
+        b_maps = _operand_maps(b, tile.n, tile.cluster, product.tf32)
+    # TMA is slow to fill in missing rows.
+    is_staged = can_stage_addend(product) and not tile.swapped and out.shape[-2] >= tile.m
+    staged_addend = product.addend if is_staged else None
     if staged_addend:
         product = replace(product, addend=None)
 
     out_map = panel_map(out, math.gcd(columns, 64), 64) if tile.swapped else strip_store_map(out, columns)
     consumers = 2 if tile.take_turns or tile.m > 64 else 1
-    schedule = schedule_fields(tile, product)
+    schedule = schedule_fields(_with_band(tile, product, plan.target.sm_count), product)
     plan.launch(
         Kernel(
             "gemm/hopper.cuh",
@@ -48,8 +54,7 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
             **tile_options(product, tile, most_run=2),
             kConsumers=consumers,
             kTakeTurns=tile.take_turns,
-            kClusterM=tile.cluster_m,
-            kClusterN=tile.cluster_n,
+            kCluster=tile.cluster,
             kSharedBytes=plan.target.shared_bytes,
             kStoresByTma=stores_by_tma,
             kSwapped=tile.swapped,
@@ -66,6 +71,17 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
         schedule=schedule,
         follows=follows,
     )
+
+
+def _with_band(tile: Tile, product: Product, sm_count: int) -> Tile:
+    """Reading is up to a fifth faster if neighbouring blocks share the larger operand.
+
+    A tall product then needs bands of one tile, which suit L2 only if b is short or there is a single wave.
+    """
+    rows, columns = tile_counts(tile, product)
+    is_tall = product.a.shape[-2] > product.b.shape[-2]
+    suits_l2 = tile.swapped or rows * columns <= sm_count
+    return replace(tile, band=tile.m) if is_tall and suits_l2 and tile.cluster == 1 else tile
 
 
 def _operand_maps(operand: Tensor, extent: int, blocks: int, tf32: bool) -> dict[str, TensorMap]:

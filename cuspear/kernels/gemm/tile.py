@@ -17,21 +17,15 @@ class Tile:
     m: int
     n: int
     take_turns: bool = False  # Hopper's two consumers own alternate tiles, which hides their epilogues.
-    cluster_m: int = 1  # Blocks, one above the other, that share their loads of b.
-    cluster_n: int = 1  # Blocks, side by side, that share their loads of a.
+    cluster: int = 1  # Blocks, one above the other, that share their loads of b.
     swapped: bool = False  # The tile is one of the transposed product, so that n can fit M closely.
     splits: int = 1
     band: int = 2048  # Rows of the output that are finished together.
 
-    @property
-    def cluster(self) -> int:
-        return self.cluster_m * self.cluster_n
-
     def __str__(self) -> str:
         traits = {
             "in turns": self.take_turns,
-            "sharing b": self.cluster_m > 1,
-            "sharing a": self.cluster_n > 1,
+            "sharing b": self.cluster > 1,
             "swapped": self.swapped,
             f"K/{self.splits}": self.splits > 1,
         }
@@ -54,15 +48,13 @@ def step_count(product: Product) -> int:
 
 def tile_counts(tile: Tile, product: Product) -> tuple[int, int]:
     """Down and across one matrix, counting a cluster's tiles as one."""
-    return ceil_div(product.a.shape[-2], tile.m * tile.cluster_m), ceil_div(
-        product.b.shape[-2], tile.n * tile.cluster_n
-    )
+    return ceil_div(product.a.shape[-2], tile.m * tile.cluster), ceil_div(product.b.shape[-2], tile.n)
 
 
 def schedule_fields(tile: Tile, product: Product) -> dict[str, Any]:
     """The struct Schedule of cuda_src/gemm/schedule.cuh."""
     rows, columns = tile_counts(tile, product)
-    band_rows = min(max(tile.band // (tile.m * tile.cluster_m), 1), rows)
+    band_rows = min(max(tile.band // (tile.m * tile.cluster), 1), rows)
     return {
         "tiles": divisor(rows * columns),
         "band_tiles": divisor(band_rows * columns),

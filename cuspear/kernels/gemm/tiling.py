@@ -21,13 +21,12 @@ SECOND_LAUNCH_CLOCKS = 3500
 HOPPER_TILES = (
     *(Tile(128, n) for n in (256, 224, 192, 144, 128, 96, 64)),
     Tile(256, 128),
-    Tile(128, 256, cluster_m=2),
-    Tile(128, 256, cluster_n=2),
-    *(Tile(128, n, take_turns=True, cluster_m=2) for n in (192, 160, 128)),
+    Tile(128, 256, cluster=2),
+    *(Tile(128, n, take_turns=True, cluster=2) for n in (192, 160, 128)),
     *(Tile(128, n, take_turns=True) for n in (192, 160)),
     *(Tile(64, n) for n in (128, 96, 64)),
     *(Tile(64, n, take_turns=True) for n in (64, 32)),
-    *(Tile(128, n, swapped=True, band=128) for n in (208, 160, 80)),  # Neighbours still share b.
+    *(Tile(128, n, swapped=True) for n in (208, 160, 80)),
 )
 PORTABLE_TILES = (Tile(128, 128), Tile(64, 64))
 FP32_TILES = (Tile(128, 128), Tile(64, 128))
@@ -127,7 +126,7 @@ def _hopper_tiles(product: Product) -> list[Tile]:
     if product.gated:  # Each half is stored in panels of at least 16 columns.
         tiles = [tile for tile in tiles if tile.n % 32 == 0]
     can_swap = product.stores_by_tma and product.out.dtype.itemsize == 2 and not product.gated
-    if not can_swap or product.a.shape[-2] > Tile.band:  # All of M is one band of a swapped tile.
+    if not can_swap or product.a.shape[-2] > Tile.band:  # Swapped tiles go across all of M at once.
         tiles = [tile for tile in tiles if not tile.swapped]
     if product.addend is not None and (product.activation or not can_stage_addend(product)):
         tiles = [tile for tile in tiles if not (tile.take_turns and tile.n > 160)]  # These would spill.

@@ -119,18 +119,18 @@ def _cases() -> Iterator[Case]:
         yield with_tile(product_case(ragged), tile)
     # Residuals come through the ring: in two stages or one, in narrow panels, and between turns.
     for tile in (
-        Tile(128, 256, cluster_n=2),
-        Tile(128, 160, True, cluster_m=2),
+        Tile(128, 256, cluster=2),
+        Tile(128, 160, True, cluster=2),
         Tile(128, 192),
         Tile(64, 64),
     ):
         yield with_tile(_linear_case(ragged, residual=True), tile)
-    swapped = Tile(128, 160, swapped=True, band=128)
+    swapped = Tile(128, 160, swapped=True)
     yield with_tile(_linear_case((300, 520, 1000), BF16, "gelu", residual=True), swapped)
     yield with_tile(product_case((296, 520, 1000), F16, "nn", batches=((2, 1), (3,))), swapped)
     yield with_tile(_linear_case((300, 520, 1000), BF16, "silu", gated=True), Tile(128, 224))
-    yield with_tile(_linear_case((650, 521, 328)), Tile(128, 160, True, cluster_m=2))
-    yield with_tile(product_case((648, 520, 1000), BF16, "tn"), Tile(128, 256, cluster_n=2, splits=3))
+    yield with_tile(_linear_case((650, 521, 328)), Tile(128, 160, True, cluster=2))
+    yield with_tile(product_case((648, 520, 1000), BF16, "tn"), Tile(128, 256, cluster=2, splits=3))
     yield with_tile(product_case((648, 520, 1000), BF16, "tn", wide=True), Tile(256, 128, splits=8))
     for tile in FP32_TILES:
         yield with_tile(product_case((300, 264, 70), F32), tile)
