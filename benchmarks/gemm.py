@@ -82,8 +82,8 @@ ROWS = [
     weight_gradient(),
     linear_with_gelu(),
     product(CUBE, I8, least_ratio=1.2),
-    product(CUBE, F32, least_ratio=0.8),
-    product(CUBE, backend="portable", least_ratio=0.55),
+    product(CUBE, F32, least_ratio=0.95),
+    product(CUBE, backend="portable", least_ratio=0.6),
     host_time(),
 ]
 

@@ -1,12 +1,15 @@
-// out = epilogue(a b) in true float32, with no tensor cores, for any strides.
+// out = epilogue(a b) in true float32, with no tensor cores, for any strides. A block makes one tile.
 //
-// 16 x 16 threads make a tile. Each holds squares of 4 x 4 sums, 64 rows and columns apart, so one 16-byte
-// read of shared memory feeds 8 or more multiply-adds for each of its values.
-// Options: those of epilogue.cuh; kTileM, kTileN, kSharedBytes; kTransposedA and kTransposedB as in
-// stage.cuh.
+// A thread holds kRows x kSums sums, as squares of 4 x 4 spread evenly over the tile. The limit is the issue
+// of instructions, so the loop over K has no branch and little but multiply-adds: each k's values are read
+// while the previous one's are multiplied, and the copies for a later step are spread among them.
+//
+// Options: those of epilogue.cuh; kTileM, kTileN, kRows, kSums, kStages, kBlocksPerSm, kSharedBytes;
+// kTransposedA, kPackedA and the same for B, as in fp32_operand.cuh.
 #pragma once
 #include "common/shared_tile.cuh"
 #include "gemm/epilogue.cuh"
+#include "gemm/fp32_operand.cuh"
 #include "ptx/grid.cuh"
 
 namespace cuspear::gemm {
@@ -19,104 +22,139 @@ struct Fp32Args {
     int k;
 };
 
-constexpr int kFp32Threads = 256, kFp32StepK = 16, kFp32Stages = 3;
+template <class C>
+struct Fp32 {
+    static constexpr int kAcross = C::kTileN / C::kSums, kThreads = C::kTileM / C::kRows * kAcross;
+    // The columns of the output that a block makes, and a thread.
+    static constexpr int kColumns = C::kGated ? C::kTileN / 2 : C::kTileN, kResults = kColumns / kAcross;
+    static_assert(kResults % 4 == 0 && kThreads % kWarpSize == 0);
 
-// [k][M or N]. The padding spreads the rows over the banks, for copies that transpose.
-template <int kExtent, bool kTransposed>
-struct Fp32Operand {
-    alignas(16) float values[kFp32StepK][kExtent + 4];
+    using A = Fp32Operand<C::kTileM, 1, kThreads, C::kTransposedA, C::kPackedA>;
+    using B = Fp32Operand<C::kTileN, C::kGated ? 2 : 1, kThreads, C::kTransposedB, C::kPackedB>;
+    struct Stage {
+        A a;
+        B b;  // If gated, the gate's rows and then as many of the other half.
+    };
 
-    // Fills kCount places from kOffset on, with `count` rows of `source` that have `depth` values left.
-    template <int kOffset, int kCount>
-    INLINE void copy_async(const float* source, const i64 (&stride)[4], int count, int depth) {
-        // Neighbouring threads read along the contiguous axis.
-        constexpr int kAlongK = kTransposed ? kFp32Threads / 32 : 8, kAlongMN = kFp32Threads / kAlongK;
-        const int mn = kTransposed ? threadIdx.x % 32 : threadIdx.x / 8;
-        const int k = kTransposed ? threadIdx.x / 32 : threadIdx.x % 8;
-        source += mn * stride[2] + k * stride[3];
-        const u32 target = ptx::shared_address(&values[k][kOffset + mn]);
-        UNROLLED_FOR (int dk = 0; dk < kFp32StepK; dk += kAlongK) {
-            const float* at = source + dk * stride[3];
-            const int rows = k + dk < depth ? count - mn : 0;
-            UNROLLED_FOR (int i = 0; i < kCount; i += kAlongMN) {
-                ptx::copy_async<4>(target + dk * sizeof(values[0]) + 4 * i, at, i < rows ? 4 : 0);
-                at = ptx::advance(at, kAlongMN * stride[2]);
+    // Copies a job's steps in order.
+    struct Loader {
+        static constexpr int kParts = A::Copier::kParts + B::Copier::kParts;
+        typename A::Copier a;
+        typename B::Copier b;
+        int k = 0, end_k;  // From the job's first on.
+
+        INLINE Loader(const Fp32Args<C>& args, const Job& job, int first_k)
+            : a(args.a.at(job.outer, job.inner, 0, first_k), args.a.stride, job.tile_row * C::kTileM,
+                args.epilogue.m),
+              b(args.b.at(job.outer, job.inner, 0, first_k), args.b.stride, job.tile_column * kColumns,
+                args.epilogue.n),
+              end_k(min(args.k - first_k, job.steps * kFp32StepK)) {}
+
+        INLINE void copy(Stage& stage, int part) {
+            if (part < A::Copier::kParts) {
+                a.copy(stage.a, part, k, end_k);
+            } else {
+                b.copy(stage.b, part - A::Copier::kParts, k, end_k);
             }
         }
+
+        INLINE void end_step() {
+            ptx::commit_copies();
+            k += kFp32StepK;
+        }
+    };
+
+    // Where a thread's first square is. A warp is up to 8 squares wide, and neighbouring lanes share their
+    // reads of shared memory in pairs, so that each read takes the fewest passes through the banks.
+    static constexpr int kLanesAcross = kAcross < 8 ? kAcross : 8, kLanesDown = kWarpSize / kLanesAcross;
+    static constexpr int kWarpsAcross = kAcross / kLanesAcross;
+    static INLINE int my_row() {
+        return 4 * (threadIdx.x / kWarpSize / kWarpsAcross * kLanesDown + ptx::lane() / 2 % kLanesDown);
+    }
+    static INLINE int my_column() {
+        const int in_warp = ptx::lane() / (2 * kLanesDown) * 2 + ptx::lane() % 2;
+        return 4 * (threadIdx.x / kWarpSize % kWarpsAcross * kLanesAcross + in_warp);
     }
 
-    INLINE void load(float (&fragment)[kExtent / 16], int k, int first) const {
-        UNROLLED_FOR (int i = 0; i < kExtent / 64; i++)
-            load_run<4>(fragment + 4 * i, &values[k][first + 64 * i]);
-    }
+    struct Fragments {
+        float a[C::kRows], b[C::kSums];
+
+        INLINE void load(const Stage& stage, int k) {
+            stage.a.load(a, k, my_row());
+            stage.b.load(b, k, my_column());
+        }
+
+        // To and fro, so that each product shares an operand with the last and reads only two registers.
+        INLINE void multiply(float (&sums)[C::kRows][C::kSums]) const {
+            UNROLLED_FOR (int j = 0; j < C::kSums; j++) {
+                UNROLLED_FOR (int along = 0; along < C::kRows; along++) {
+                    const int i = j % 2 ? C::kRows - 1 - along : along;
+                    sums[i][j] = fmaf(a[i], b[j], sums[i][j]);
+                }
+            }
+        }
+    };
 };
 
 template <class C>
-struct Fp32Stage {
-    static constexpr int kColumns = C::kGated ? C::kTileN / 2 : C::kTileN;
-    static_assert(kColumns % 64 == 0);
-    Fp32Operand<C::kTileM, C::kTransposedA> a;
-    Fp32Operand<C::kTileN, C::kTransposedB> b;
-
-    INLINE void copy_async(const Fp32Args<C>& args, const Job& job, int step) {
-        if (step < job.steps) {
-            const int k = (job.first_step + step) * kFp32StepK, m = args.epilogue.m, n = args.epilogue.n;
-            const int row = job.tile_row * C::kTileM, column = job.tile_column * kColumns;
-            const float* gate = args.b.at(job.outer, job.inner, column, k);
-            a.template copy_async<0, C::kTileM>(args.a.at(job.outer, job.inner, row, k), args.a.stride,
-                                                m - row, args.k - k);
-            b.template copy_async<0, kColumns>(gate, args.b.stride, n - column, args.k - k);
-            if constexpr (C::kGated) {
-                b.template copy_async<kColumns, kColumns>(gate + n * args.b.stride[2], args.b.stride,
-                                                          n - column, args.k - k);
-            }
-        }
-        ptx::commit_copies();
-    }
-};
-
-template <class C>
-__global__ void __launch_bounds__(kFp32Threads, 2) fp32(const __grid_constant__ Fp32Args<C> args) {
-    constexpr int kRows = C::kTileM / 16, kSums = C::kTileN / 16, kResults = Fp32Stage<C>::kColumns / 16;
-    auto& stages = dynamic_shared<Fp32Stage<C>[kFp32Stages], C::kSharedBytes>();
+__global__ void __launch_bounds__(Fp32<C>::kThreads, C::kBlocksPerSm)
+    fp32(const __grid_constant__ Fp32Args<C> args) {
+    using Block = Fp32<C>;
+    constexpr int kStages = C::kStages, kParts = Block::Loader::kParts, kResults = Block::kResults;
+    auto& stages = dynamic_shared<typename Block::Stage[kStages], C::kSharedBytes>();
+    const Epilogue<C>& epilogue = args.epilogue;
     const Job job = args.schedule.job(blockIdx.x);
-    // A warp is 4 x 8 threads, so its reads of a and of b each take one pass through the banks.
-    const int warp = threadIdx.x / kWarpSize, lane = ptx::lane();
-    const int my_row = 4 * (warp / 2 * 4 + lane / 2 % 4),
-              my_column = 4 * (warp % 2 * 8 + lane / 8 * 2 + lane % 2);
-    const auto spread = [](int i) { return i / 4 * 64 + i % 4; };
-    const int first_column = job.tile_column * Fp32Stage<C>::kColumns + my_column;
+    const auto row_of = [&](int i) {
+        return job.tile_row * C::kTileM + Block::my_row() + i / 4 * 4 * (C::kTileM / C::kRows) + i % 4;
+    };
+    const auto column_of = [&](int j) {
+        return job.tile_column * Block::kColumns + Block::my_column() + j / 4 * 4 * Block::kAcross + j % 4;
+    };
+    typename Block::Loader loader(args, job, job.first_step * kFp32StepK);
     ptx::wait_for_previous_launch();
 
-    for (int step = 0; step < kFp32Stages - 1; step++) stages[step].copy_async(args, job, step);
-    float sums[kRows][kSums];
-    UNROLLED_FOR (int j = 0; j < kSums; j++) {
-        const float start = args.epilogue.start(first_column + spread(j % kResults), j / kResults);
-        UNROLLED_FOR (int i = 0; i < kRows; i++) sums[i][j] = start;
+#pragma unroll 1
+    for (int step = 0; step < kStages - 1; step++) {
+        UNROLLED_FOR (int part = 0; part < kParts; part++) loader.copy(stages[step], part);
+        loader.end_step();
+    }
+    float sums[C::kRows][C::kSums];
+    UNROLLED_FOR (int j = 0; j < C::kSums; j++) {
+        const float start = epilogue.start(column_of(j % kResults), j / kResults);
+        UNROLLED_FOR (auto& row : sums) row[j] = start;
     }
 
-    for (int step = 0, current = 0; step < job.steps; step++, current = (current + 1) % kFp32Stages) {
-        ptx::wait_for_copies<kFp32Stages - 2>();
-        __syncthreads();  // This step has landed, and every thread has finished with the previous one.
-        stages[(current + kFp32Stages - 1) % kFp32Stages].copy_async(args, job, step + kFp32Stages - 1);
+    typename Block::Fragments fragments[2];
+    ptx::wait_for_copies<kStages - 2>();
+    __syncthreads();
+    fragments[0].load(stages[0], 0);
+
+    // `spare` held the previous step. Every warp has read it by the sync before that step's last k.
+#pragma unroll 1
+    for (int step = 0, current = 0, spare = kStages - 1; step < job.steps; step++) {
         UNROLLED_FOR (int k = 0; k < kFp32StepK; k++) {
-            float a[kRows], b[kSums];
-            stages[current].a.load(a, k, my_row);
-            stages[current].b.load(b, k, my_column);
-            UNROLLED_FOR (int i = 0; i < kRows; i++) {
-                UNROLLED_FOR (int j = 0; j < kSums; j++) sums[i][j] = fmaf(a[i], b[j], sums[i][j]);
+            if (k == kFp32StepK - 1) {
+                loader.end_step();
+                ptx::wait_for_copies<kStages - 2>();
+                __syncthreads();
+                spare = current;
+                current = current == kStages - 1 ? 0 : current + 1;
             }
+            fragments[(k + 1) % 2].load(stages[current], (k + 1) % kFp32StepK);
+            UNROLLED_FOR (int part = 0; part < kParts; part++) {
+                if (part * (kFp32StepK - 1) / kParts == k) loader.copy(stages[spare], part);
+            }
+            fragments[k % 2].multiply(sums);
         }
     }
 
-    UNROLLED_FOR (int i = 0; i < kRows; i++) {
-        const auto row = args.epilogue.row(job, job.tile_row * C::kTileM + my_row + spread(i));
-        UNROLLED_FOR (int j = 0; j < kResults; j += 4) {
-            row.template finish<4>(first_column + spread(j), sums[i] + j,
-                                   sums[i] + j + (C::kGated ? kResults : 0));
-            row.template store<4>(first_column + spread(j), sums[i] + j);
-        }
+    UNROLLED_FOR (int i = 0; i < C::kRows; i++) {
+        const auto row = epilogue.row(job, row_of(i));
+        UNROLLED_FOR (int j = 0; j < kResults; j += 4)
+            row.template finish<4>(column_of(j), sums[i] + j, sums[i] + j + (C::kGated ? kResults : 0));
+        UNROLLED_FOR (int j = 0; j < kResults; j += 4) row.template store<4>(column_of(j), sums[i] + j);
     }
+    ptx::wait_for_copies<0>();  // The zeros of steps beyond the end.
 }
 
 }  // namespace cuspear::gemm

@@ -1,10 +1,15 @@
 // out = epilogue(a b) with mma.sync, for sm_80 and newer. A block of 2 x 2 warps makes one tile.
 //
 // cp.async keeps a ring of stages ahead of the products, and each slice's fragments are loaded while the
-// previous slice is multiplied. Options: those of stage.cuh and epilogue.cuh; kSharedBytes.
+// previous slice is multiplied. Any other instruction takes time from the tensor cores, so the loop is
+// unrolled over a round of the ring, which makes most addresses constants, and the one step that may be
+// ragged, the last along K, is taken first.
+//
+// Options: those of epilogue.cuh; T, kTileM, kTileN, kStages, kSharedBytes; kTransposedA and
+// kTransposedB, if M or N is that operand's contiguous axis.
 #pragma once
-#include "gemm/epilogue.cuh"
-#include "gemm/stage.cuh"
+#include "gemm/portable_operand.cuh"
+#include "gemm/strip_exchange.cuh"
 #include "ptx/grid.cuh"
 
 namespace cuspear::gemm {
@@ -20,23 +25,37 @@ struct PortableArgs {
 template <class C>
 struct Portable {
     using T = typename C::T;
-    using Stage = gemm::Stage<C>;
-    using Strip = gemm::Strip<C, C::kTileN / 2>;
-    static constexpr int kThreads = 128, kStrips = C::kTileM / 32, kPairsOfB = C::kTileN / 32;
-    static constexpr int kStages = C::kSharedBytes / sizeof(Stage), kTileColumns = 2 * Strip::kColumns;
-    static_assert(kStages >= 3 && (!C::kGated || !C::kTransposedB));
+    static constexpr int kWarpsM = 2, kWarpsN = 2, kThreads = kWarpsM * kWarpsN * kWarpSize;
+    static constexpr int kSlices = 4;
+    using A = PortableOperand<T, C::kTileM, 1, kThreads, C::kTransposedA>;
+    using B = PortableOperand<T, C::kTileN, C::kGated ? 2 : 1, kThreads, C::kTransposedB>;
+    using Strip = gemm::Strip<C, C::kTileN / kWarpsN>;
+    static constexpr int kStrips = C::kTileM / kWarpsM / 16, kPairsOfB = C::kTileN / kWarpsN / 16;
+
+    struct Stage {
+        A a;
+        B b;  // If gated, the gate's rows and then as many of the other half.
+    };
+
+    // The exchanges take the ring's place once the sums are complete.
+    union Shared {
+        Stage stages[C::kStages];
+        StripExchange<C, C::kTileN / kWarpsN> exchanges[kWarpsM * kWarpsN];
+    };
+
+    static INLINE int warp_row(int warp) { return warp / kWarpsN * (C::kTileM / kWarpsM); }
+    static INLINE int warp_column(int warp) { return warp % kWarpsN * Strip::kColumns; }
 
     struct Fragments {
         u32 a[kStrips][4], b[kPairsOfB][4];
 
         INLINE void load(const Stage& stage, int slice, int warp) {
-            UNROLLED_FOR (int i = 0; i < kStrips; i++) {
-                stage.a.template load_a<C::kTransposedA>(a[i], warp_row(warp) + 16 * i, slice);
-            }
+            const int odd = ptx::lane() / 8 % 2, upper = ptx::lane() / 16;  // Of this lane's matrix, of four.
+            UNROLLED_FOR (int i = 0; i < kStrips; i++)
+                stage.a.load(a[i], warp_row(warp) + 8 * odd, 16 * i, slice, upper);
             UNROLLED_FOR (int j = 0; j < kPairsOfB; j++) {
-                const int half = 16 * j / Strip::kColumns, column = 16 * j % Strip::kColumns;
-                stage.b.template load_b<C::kTransposedB>(
-                    b[j], half * kTileColumns + warp_column(warp) + column, slice);
+                const int column = 16 * j / Strip::kColumns * B::kHalf + 16 * j % Strip::kColumns;
+                stage.b.load(b[j], warp_column(warp) + 8 * upper, column, slice, odd);
             }
         }
 
@@ -55,64 +74,42 @@ struct Portable {
             }
         }
     };
-
-    static INLINE int warp_row(int warp) { return warp / 2 * (C::kTileM / 2); }
-    static INLINE int warp_column(int warp) { return warp % 2 * Strip::kColumns; }
-
-    // Copies rows or columns [first, extent) of the operand's M or N axis, from `k` on.
-    template <bool kWhole, bool kTransposed, int kFirstRow, int kCount, class Tile>
-    static INLINE void copy(Tile& tile, const T* matrix, i64 stride, int first, int extent, int k,
-                            int k_end) {
-        if constexpr (kTransposed) {
-            tile.template copy_async<kThreads, kWhole>(matrix + k * stride + first, stride, k_end - k,
-                                                       extent - first);
-        } else {
-            const T* source = matrix + first * stride + k;
-            tile.template copy_async<kThreads, kWhole, kFirstRow, kCount>(source, stride, extent - first,
-                                                                          k_end - k);
-        }
-    }
-
-    template <bool kWhole>
-    static INLINE void load_a(Stage& stage, const PortableArgs<C>& args, const Job& job, int step) {
-        if (!kWhole && step >= job.steps) return;
-        copy<kWhole, C::kTransposedA, 0, C::kTileM>(
-            stage.a, args.a.at(job.outer, job.inner), args.a.stride[2], job.tile_row * C::kTileM,
-            args.epilogue.m, (job.first_step + step) * Stage::kK, args.k);
-    }
-
-    template <bool kWhole>
-    static INLINE void load_b(Stage& stage, const PortableArgs<C>& args, const Job& job, int step) {
-        if (!kWhole && step >= job.steps) return;
-        const int k = (job.first_step + step) * Stage::kK, first = job.tile_column * kTileColumns;
-        const int n = args.epilogue.n;
-        const T* b = args.b.at(job.outer, job.inner);
-        const i64 stride = args.b.stride[2];
-        copy<kWhole, C::kTransposedB, 0, kTileColumns>(stage.b, b, stride, first, n, k, args.k);
-        if constexpr (C::kGated)
-            copy<kWhole, false, kTileColumns, kTileColumns>(stage.b, b + n * stride, stride, first, n, k,
-                                                            args.k);
-    }
 };
 
 template <class C>
-__global__ void __launch_bounds__(128, 2) portable(const __grid_constant__ PortableArgs<C> args) {
+__global__ void __launch_bounds__(Portable<C>::kThreads, 2)
+    portable(const __grid_constant__ PortableArgs<C> args) {
     using Block = Portable<C>;
-    constexpr int kStages = Block::kStages, kSlices = Block::Stage::kSlices;
-    auto& stages = dynamic_shared<typename Block::Stage[kStages], C::kSharedBytes>();
+    using A = typename Block::A;
+    using B = typename Block::B;
+    constexpr int kStages = C::kStages, kSlices = Block::kSlices;
+    auto& shared = dynamic_shared<typename Block::Shared, C::kSharedBytes>();
+    auto& stages = shared.stages;
+    const Epilogue<C>& epilogue = args.epilogue;
     const Job job = args.schedule.job(blockIdx.x);
+    const typename A::Source a{args.a.at(job.outer, job.inner), args.a.stride[2], job.tile_row * C::kTileM,
+                               epilogue.m};
+    const typename B::Source b{args.b.at(job.outer, job.inner), args.b.stride[2], job.tile_column * B::kHalf,
+                               epilogue.n};
     const int warp = ptx::warp();
-    const int row = job.tile_row * C::kTileM + Block::warp_row(warp);
-    const int column = job.tile_column * Block::kTileColumns + Block::warp_column(warp);
+    const int row = a.first + Block::warp_row(warp), column = b.first + Block::warp_column(warp);
     ptx::wait_for_previous_launch();
 
-    for (int step = 0; step < kStages - 1; step++) {
-        Block::template load_a<false>(stages[step], args, job, step);
-        Block::template load_b<false>(stages[step], args, job, step);
+    const int last_k = (job.first_step + job.steps - 1) * A::kK;
+    stages[0].a.copy_clipped(a, last_k, args.k);
+    stages[0].b.copy_clipped(b, last_k, args.k);
+    ptx::commit_copies();
+    typename A::Copier a_copier(a, job.first_step * A::kK);
+    typename B::Copier b_copier(b, job.first_step * B::kK);
+    UNROLLED_FOR (int step = 1; step < kStages - 1; step++) {
+        if (step < job.steps) {
+            a_copier.copy(stages[step].a, step - 1, true);
+            b_copier.copy(stages[step].b, step - 1, true);
+        }
         ptx::commit_copies();
     }
     typename Block::Strip strips[Block::kStrips];
-    strips[0].start(args.epilogue, column);
+    strips[0].start(epilogue, column);
     UNROLLED_FOR (int i = 1; i < Block::kStrips; i++) strips[i] = strips[0];
 
     typename Block::Fragments fragments[2];
@@ -120,32 +117,38 @@ __global__ void __launch_bounds__(128, 2) portable(const __grid_constant__ Porta
     __syncthreads();
     fragments[0].load(stages[0], 0, warp);
 
-    // `spare` held the previous step. Every warp has read it by the sync in that step's last slice.
-    int step = 0, current = 0, spare = kStages - 1;
-    const auto run_step = [&](auto whole) {
+    // `spare` held the previous step. Every warp has read it by the sync before that step's last slice.
+    const auto run_step = [&](int current, int steps_left) {
+        auto& spare = stages[(current + kStages - 1) % kStages];
+        const int ahead = current + kStages - 2;  // The copiers began one step late.
+        const bool exists = steps_left >= kStages;
         UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
             if (slice == kSlices - 1) {
                 ptx::commit_copies();
                 ptx::wait_for_copies<kStages - 2>();
                 __syncthreads();
-                spare = current;
-                current = current == kStages - 1 ? 0 : current + 1;
             }
             // After the last step this reads a stale stage, and nothing uses the result.
-            fragments[(slice + 1) % 2].load(stages[current], (slice + 1) % kSlices, warp);
-            if (slice == 0) Block::template load_a<whole>(stages[spare], args, job, step + kStages - 1);
-            if (slice == 2) Block::template load_b<whole>(stages[spare], args, job, step + kStages - 1);
+            const int next = (current + (slice + 1) / kSlices) % kStages;
+            fragments[(slice + 1) % 2].load(stages[next], (slice + 1) % kSlices, warp);
+            if (slice == 0) a_copier.copy(spare.a, ahead, exists);
+            if (slice == 2) b_copier.copy(spare.b, ahead, exists);
             fragments[slice % 2].multiply(strips);
         }
     };
-    // Away from the edges, the steps that are loaded before the last one are whole.
-    const bool is_inside = (job.tile_row + 1) * C::kTileM <= args.epilogue.m &&
-                           (job.tile_column + 1) * Block::kTileColumns <= args.epilogue.n;
-    for (; is_inside && step < job.steps - kStages; step++) run_step(Flag<true>{});
-    for (; step < job.steps; step++) run_step(Flag<false>{});
+#pragma unroll 1
+    for (int steps_left = job.steps; steps_left > 0; steps_left -= kStages) {
+        UNROLLED_FOR (int current = 0; current < kStages; current++) {
+            run_step(current, steps_left - current);
+            if (current + 1 == steps_left) break;
+        }
+        a_copier.end_round(kStages);
+        b_copier.end_round(kStages);
+    }
 
-    UNROLLED_FOR (int i = 0; i < Block::kStrips; i++)
-        strips[i].finish_and_store(args.epilogue, job, row + 16 * i, column);
+    ptx::wait_for_copies<0>();  // The zeros of steps beyond the end.
+    __syncthreads();
+    shared.exchanges[warp].finish_and_store(strips, epilogue, job, row, column);
 }
 
 }  // namespace cuspear::gemm

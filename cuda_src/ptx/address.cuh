@@ -13,6 +13,13 @@ INLINE T* advance(T* pointer, i64 elements) {
     return pointer;
 }
 
+// For a pointer that a loop carries. After a constant addition, ptxas may keep its halves in registers that
+// are not a pair, and move them at each use. A factor that it cannot see prevents that: blockDim.y must be 1.
+template <class T>
+INLINE void advance_in_place(T*& pointer, u32 bytes) {
+    asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(blockDim.y), "r"(bytes));
+}
+
 // 16 bytes that will not be read again, and so should take no room in L1.
 INLINE void load_once(u32 (&words)[4], const void* pointer) {
     asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"

@@ -22,6 +22,25 @@ INLINE void copy_async(u32 target, const void* source, int valid_bytes) {
     }
 }
 
+// Copies all of the kBytes, or if `wanted` is 0 reads nothing and writes zeros. It takes only a predicate,
+// and ptxas sets several at once from the bits of a mask.
+template <int kBytes>
+INLINE void copy_async_or_zero(u32 target, const void* source, u32 wanted) {
+    if constexpr (kBytes == 16) {
+        asm volatile(
+            "{ .reg .pred p;\nsetp.eq.u32 p, %2, 0;\ncp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+                target),
+            "l"(source), "r"(wanted)
+            : "memory");
+    } else {
+        asm volatile(
+            "{ .reg .pred p;\nsetp.eq.u32 p, %3, 0;\ncp.async.ca.shared.global.L2::128B [%0], [%1], %2, p; }" ::
+                "r"(target),
+            "l"(source), "n"(kBytes), "r"(wanted)
+            : "memory");
+    }
+}
+
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's newest kPending committed groups.

@@ -1,29 +1,85 @@
-"""The launches of the two GEMM kernels that give each job a block: on mma.sync, and in true float32."""
+"""The two GEMM kernels that give each job a block, on mma.sync and in true float32: tiles and launches."""
 
-from cuspear.kernels.gemm.product import Product, as_stored
-from cuspear.kernels.gemm.tile import FP32_STEP, Tile, schedule_fields, tile_options
+from dataclasses import dataclass
+from typing import Any
+
+from cuspear.kernels.gemm.product import Product, as_stored, is_transposed
+from cuspear.kernels.gemm.tile import FP32_STEP, STEP_BYTES, Tile, schedule_fields, tile_options
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan
 from cuspear.runtime.tensor import Tensor
 
-PORTABLE_SHARED_BYTES = 96 * 1024  # Two blocks fit on an SM of an A100 or H100.
+MMA_THREADS = 128
+
+
+@dataclass(frozen=True)
+class Block:
+    """How a kernel makes one size of tile."""
+
+    stages: int
+    per_sm: int  # Blocks that fit on an SM of an A100 or H100.
+    step_clocks: int  # What a step of K takes of a full SM, measured on an H100.
+    lone_step_clocks: int  # And when no other block hides its waits.
+    thread_tile: tuple[int, int] = (0, 0)  # In float32, a thread's rows and columns.
+
+
+MMA_BLOCKS = {
+    (128, 128): Block(3, 2, 860, 1090),
+    (64, 128): Block(4, 2, 560, 645),
+    (64, 64): Block(4, 3, 370, 390),
+}
+FP32_BLOCKS = {
+    (128, 128): Block(3, 2, 2580, 4700, (8, 16)),
+    (64, 128): Block(3, 3, 1350, 1500, (8, 8)),
+    (64, 64): Block(3, 4, 795, 940, (4, 8)),
+    (32, 32): Block(3, 8, 290, 400, (4, 4)),
+    (16, 128): Block(4, 4, 710, 860, (4, 4)),
+    (128, 16): Block(4, 4, 710, 860, (4, 4)),
+    (16, 32): Block(3, 16, 210, 510, (4, 4)),
+}
+PORTABLE_TILES = tuple(Tile(m, n) for m, n in MMA_BLOCKS)
+FP32_TILES = tuple(Tile(m, n) for m, n in FP32_BLOCKS)
 
 
 def mma(plan: Plan, product: Product, tile: Tile) -> None:
-    options = tile_options(product, tile, most_run=2)
-    kernel = Kernel("gemm/portable.cuh", "gemm::portable", **options, kSharedBytes=PORTABLE_SHARED_BYTES)
-    a, b = as_stored(product.a), as_stored(product.b)
-    _launch_block_per_job(plan, kernel, 128, PORTABLE_SHARED_BYTES, a, b, product, tile)
+    block = MMA_BLOCKS[tile.m, tile.n]
+    shared_bytes = block.stages * (tile.m + tile.n) * STEP_BYTES
+    kernel = Kernel("gemm/portable.cuh", "gemm::portable", **_options(product, tile, block, shared_bytes))
+    _launch(
+        plan, kernel, MMA_THREADS, shared_bytes, as_stored(product.a), as_stored(product.b), product, tile
+    )
 
 
 def fp32(plan: Plan, product: Product, tile: Tile) -> None:
-    shared_bytes = 3 * FP32_STEP * (tile.m + tile.n + 8) * 4  # Three stages, with padded rows.
-    options = tile_options(product, tile, most_run=4)
-    kernel = Kernel("gemm/fp32.cuh", "gemm::fp32", **options, kSharedBytes=shared_bytes)
-    _launch_block_per_job(plan, kernel, 256, shared_bytes, product.a, product.b, product, tile)
+    block = FP32_BLOCKS[tile.m, tile.n]
+    shared_bytes = block.stages * FP32_STEP * (tile.m + tile.n + 8) * 4  # With padded rows.
+    rows, sums = block.thread_tile
+    kernel = Kernel(
+        "gemm/fp32.cuh",
+        "gemm::fp32",
+        **_options(product, tile, block, shared_bytes),
+        kBlocksPerSm=block.per_sm,
+        kRows=rows,
+        kSums=sums,
+        kPackedA=_is_packed(product.a, product.out.shape[-2]),
+        kPackedB=_is_packed(product.b, product.out.shape[-1]),
+    )
+    _launch(plan, kernel, tile.m * tile.n // (rows * sums), shared_bytes, product.a, product.b, product, tile)
 
 
-def _launch_block_per_job(
+def _is_packed(operand: Tensor, rows: int) -> bool:
+    """As in cuda_src/gemm/fp32_operand.cuh. `rows` are those of one half, if gated."""
+    if is_transposed(operand):
+        return operand.is_vectorized(-2) and rows % 4 == 0
+    return operand.strides[-1] == 1
+
+
+def _options(product: Product, tile: Tile, block: Block, shared_bytes: int) -> dict[str, Any]:
+    sizes = {"kStages": block.stages, "kSharedBytes": shared_bytes}
+    return tile_options(product, tile, most_run=4) | sizes
+
+
+def _launch(
     plan: Plan,
     kernel: Kernel,
     threads: int,

@@ -1,22 +1,20 @@
 """Choosing the tile, and how many parts K is split into, by a model of their cost in clocks."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from cuspear.kernels.gemm.hopper_cost import HopperCost
 from cuspear.kernels.gemm.layout import are_read_in_place
+from cuspear.kernels.gemm.portable_cost import costed_block_tiles
 from cuspear.kernels.gemm.product import Product, is_transposed
-from cuspear.kernels.gemm.tile import FP32_STEP, STEP_BYTES, Tile, can_stage_addend, step_count, tile_counts
+from cuspear.kernels.gemm.tile import Tile, can_stage_addend, step_count, tile_counts
 from cuspear.runtime.plan import ceil_div
 from cuspear.runtime.target import HOPPER, Target
 
 MAX_SPLITS = 64
 
-# Of the kernels that give each job a block, measured on an H100; per SM unless said otherwise.
+# Measured on an H100; per SM unless said otherwise.
 L2_BYTES_PER_CLOCK = 44
 MEMORY_BYTES_PER_CLOCK = 12.5  # When all SMs read at once.
-SECOND_LAUNCH_CLOCKS = 3500
 
 HOPPER_TILES = (
     *(Tile(128, n) for n in (256, 224, 192, 144, 128, 96, 64)),
@@ -28,8 +26,6 @@ HOPPER_TILES = (
     *(Tile(64, n, take_turns=True) for n in (64, 32)),
     *(Tile(128, n, swapped=True) for n in (208, 160, 80)),
 )
-PORTABLE_TILES = (Tile(128, 128), Tile(64, 64))
-FP32_TILES = (Tile(128, 128), Tile(64, 128))
 FEW_ROWS = Tile(8, 16)  # It has a kernel of its own, for both back ends.
 SMALL = Tile(16, 16)  # Likewise.
 
@@ -94,21 +90,16 @@ def _few_rows_clocks(product: Product, target: Target) -> float:
 
 def _costed_tiles(product: Product, target: Target) -> list[tuple[float, Tile, int]]:
     """Each tile that suits the product, between its clocks and the split of K that gives them."""
-    name = kernel_name(product, target)
-    clocks: Callable[[Tile, int], float]
-    if name == HOPPER:
-        tiles, clocks = _hopper_tiles(product), HopperCost(product, target.sm_count).clocks
-    else:
-        tiles = list(FP32_TILES if name == "fp32" else PORTABLE_TILES)
-        clocks = partial(_block_per_job_clocks, product, target)
-    blocks_at_once = target.sm_count * (1 if name == HOPPER else 2)
+    if kernel_name(product, target) != HOPPER:
+        return costed_block_tiles(product, target.sm_count)
+    tiles, clocks = _hopper_tiles(product), HopperCost(product, target.sm_count).clocks
     steps, batch, swapped = step_count(product), product.batch, product.swapped()
     costed = []
     for tile in tiles:
         rows, columns = tile_counts(tile, swapped if tile.swapped else product)
         # The parts take the outer batch axis, so it must be free.
         most = (
-            blocks_at_once // (batch * rows * columns * tile.cluster)
+            target.sm_count // (batch * rows * columns * tile.cluster)
             if product.a.shape[0] == 1 and not tile.swapped
             else 1
         )
@@ -131,24 +122,3 @@ def _hopper_tiles(product: Product) -> list[Tile]:
     if product.addend is not None and (product.activation or not can_stage_addend(product)):
         tiles = [tile for tile in tiles if not (tile.take_turns and tile.n > 160)]  # These would spill.
     return tiles
-
-
-def _block_per_job_clocks(product: Product, target: Target, tile: Tile, splits: int) -> float:
-    rows, columns = tile_counts(tile, product)
-    waves = ceil_div(product.batch * rows * columns * splits, target.sm_count)
-    if product.uses_tensor_cores:
-        loading = (min(tile.m, product.a.shape[-2]) + tile.n) * STEP_BYTES / L2_BYTES_PER_CLOCK
-        step = tile.m * tile.n / 32 + loading / 2
-    else:
-        step = FP32_STEP * (tile.m * tile.n / 128 + (tile.m + tile.n) / 8)
-
-    item_bytes = 4 if splits > 1 else product.out.dtype.itemsize
-    extras = 0 if splits > 1 else (product.activation is not None) + (product.addend is not None)
-    epilogue = 300 + tile.m * tile.n * (item_bytes / 64 + extras / 4)
-    busy = waves * (ceil_div(step_count(product), splits) * step + epilogue)
-
-    memory_rate = MEMORY_BYTES_PER_CLOCK * target.sm_count
-    total = max(busy, (product.a.size + product.b.size) * product.a.dtype.itemsize / memory_rate + epilogue)
-    if splits > 1:
-        total += SECOND_LAUNCH_CLOCKS + 4 * splits * product.out.size / memory_rate
-    return total

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cuspear.dtypes import BF16, F16, F32, F64, I8, Array, DType, Shape
+from cuspear.kernels.gemm.portable import FP32_TILES, PORTABLE_TILES
 from cuspear.kernels.gemm.tile import Tile
-from cuspear.kernels.gemm.tiling import FEW_ROWS, FP32_TILES, HOPPER_TILES, PORTABLE_TILES, SMALL
+from cuspear.kernels.gemm.tiling import FEW_ROWS, HOPPER_TILES, SMALL
 from cuspear.ops.gate import gate_vjp
 from cuspear.ops.gemm import gemm
 from cuspear.ops.linear import linear, linear_vjp
@@ -132,8 +133,14 @@ def _cases() -> Iterator[Case]:
     yield with_tile(_linear_case((650, 521, 328)), Tile(128, 160, True, cluster=2))
     yield with_tile(product_case((648, 520, 1000), BF16, "tn"), Tile(128, 256, cluster=2, splits=3))
     yield with_tile(product_case((648, 520, 1000), BF16, "tn", wide=True), Tile(256, 128, splits=8))
-    for tile in FP32_TILES:
+    for tile in PORTABLE_TILES:  # Several rounds of the ring, with every edge inside a 16-byte copy.
+        yield with_tile(product_case((203, 141, 1003), F16, "tn"), tile)
+        yield with_tile(_linear_case((203, 141, 1003), BF16, "gelu", gated=True, residual=True), tile)
+    for tile in FP32_TILES:  # Each way of copying an operand: along K, in runs of 4 and singly.
         yield with_tile(product_case((300, 264, 70), F32), tile)
+        yield with_tile(product_case((132, 77, 53), F32, "tn"), tile)
+        yield with_tile(product_case((77, 132, 53), F32, "tn"), replace(tile, splits=2))
+    yield with_tile(_linear_case((140, 132, 70), F32, "silu", gated=True), FP32_TILES[0])
     for layout in LAYOUTS[1:]:
         yield product_case((648, 520, 328), BF16, layout)
         yield product_case((131, 77, 53), F32, layout, scaled=True)
