@@ -108,9 +108,7 @@ __global__ void __launch_bounds__(Portable<C>::kThreads, 2)
         }
         ptx::commit_copies();
     }
-    typename Block::Strip strips[Block::kStrips];
-    strips[0].start(epilogue, column);
-    UNROLLED_FOR (int i = 1; i < Block::kStrips; i++) strips[i] = strips[0];
+    typename Block::Strip strips[Block::kStrips] = {};
 
     typename Block::Fragments fragments[2];
     ptx::wait_for_copies<kStages - 2>();

@@ -16,13 +16,23 @@ struct StripExchange {
     static_assert(kDown <= 8);
     alignas(16) Sum values[8][kSums + 8];  // The padding spreads the rows over the banks.
 
-    // The strips lie one below the other, and go through 8 rows at a time.
+    // The strips lie one below the other, and go through 8 rows at a time. They lack the bias, of which
+    // a lane needs only a few columns after the exchange.
     template <int kStrips>
     INLINE void finish_and_store(const Strip<C, kSums> (&strips)[kStrips], const Epilogue<C>& epilogue,
                                  const Job& job, int first_row, int first_column) {
         const int my_row = ptx::lane() / kAcross, my_column = ptx::lane() % kAcross * kRun;
         const int rows = epilogue.m - first_row - my_row;
         auto line = epilogue.row(job, first_row + my_row);
+        Sum bias[kRuns / kAcross][kRun][2];  // Of each half, if gated.
+        UNROLLED_FOR (int i = 0; i < kRuns / kAcross; i++) {
+            UNROLLED_FOR (int j = 0; j < kRun; j++) {
+                UNROLLED_FOR (int half = 0; half < kSums / kColumns; half++)
+                    bias[i][j][half] =
+                        epilogue.start(first_column + my_column + i * kAcross * kRun + j, half);
+            }
+        }
+
         UNROLLED_FOR (int top = 0; top < 16 * kStrips; top += 8) {
             __syncwarp();
             UNROLLED_FOR (int at = 0; at < kSums; at += 8) {
@@ -40,6 +50,10 @@ struct StripExchange {
                     Sum *sums = results[down / kDown][i], up[kRun];
                     load_run<kRun>(sums, &values[my_row + down][column]);
                     if constexpr (C::kGated) load_run<kRun>(up, &values[my_row + down][kColumns + column]);
+                    UNROLLED_FOR (int j = 0; j < kRun && C::kHasBias; j++) {
+                        sums[j] += bias[i][j][0];
+                        if constexpr (C::kGated) up[j] += bias[i][j][1];
+                    }
                     line.template finish<kRun>(first_column + column, sums, up);
                 }
                 if constexpr (C::kHasAddend)
