@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from array_helpers import fetch, put
 from hypothesis import strategies as st
-from swr_helpers import fetch, put
 
 from cuspear.dtypes import F32
 from cuspear.kernels.kda import CHUNKED, RECURRENT
@@ -14,6 +14,8 @@ from cuspear.testing.families.kda import RMS_TOLERANCE
 from cuspear.testing.oracle import rms_error
 
 NAN = np.nan
+DIM = 128
+BY_TOKEN = ("q", "k", "v", "g", "beta")
 KERNELS = [pytest.param(name, marks=pytest.mark.cuda) for name in (CHUNKED, RECURRENT)]
 
 

@@ -4,8 +4,18 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from array_helpers import (
+    Guarded,
+    assert_same,
+    fetch,
+    overwrite,
+    put,
+    strided,
+)
 from hypothesis import given, settings, strategies as st
 from kda_helpers import (
+    BY_TOKEN,
+    DIM,
     KERNELS,
     NAN,
     assert_rms_close,
@@ -13,15 +23,6 @@ from kda_helpers import (
     kda_device,  # noqa: F401
     offsets,
     on,
-)
-from swr_helpers import (
-    Guarded,
-    assert_same,
-    fetch,
-    large_gpu,  # noqa: F401
-    overwrite,
-    put,
-    strided,
 )
 
 import cuspear as cs
@@ -31,10 +32,8 @@ from cuspear.testing.compilation import planned_launches
 from cuspear.testing.draws import HostDraw
 from cuspear.testing.families.kda import GIVEN, SOFTPLUS, Problem
 
-DIM = 128
 E0, E1 = np.eye(DIM)[:2]
 BF16_STEP = 2.0**-7  # Between neighbours, relative to the smaller.
-BY_TOKEN = ("q", "k", "v", "g", "beta")
 on_each_kernel = pytest.mark.parametrize("kda_device", KERNELS, indirect=True)
 
 
@@ -315,7 +314,11 @@ def test_any_packing_and_strides(device, data, tokens):
         (Problem(1, 4, 2), True),
         (Problem(1, 40, 2, packing=range(41)), True),
         (Problem(1, 500, 2, dtype=F32), True),
-        (Problem(1, 500, 2, key_dim=96), True),
+        (Problem(1, 500, 2, key_dim=100), True),
+        (Problem(1, 500, 2, value_dim=72), True),
+        (Problem(1, 500, 2, key_dim=96, value_dim=192), False),
+        (Problem(1, 500, 2, key_dim=256, value_dim=512), False),
+        (Problem(1, 500, 2, packing=(*range(80), 500)), False),
         (Problem(1, 500, 2), False),
         (Problem(1, 500, 2, key_dim=64, dtype=F16, packing=(0, 100, 500)), False),
     ],

@@ -4,21 +4,20 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from array_helpers import assert_same, fetch, numerical_gradient, overwrite, put, strided
 from hypothesis import given, settings, strategies as st
-from kda_helpers import KERNELS, NAN, assert_rms_close, kda_device, offsets, on, random  # noqa: F401
-from swr_helpers import Guarded, assert_same, fetch, numerical_gradient, overwrite, put, strided
+from kda_helpers import BY_TOKEN, DIM, KERNELS, NAN, assert_rms_close, kda_device, offsets, on, random  # noqa: F401
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, F64, I32
 from cuspear.ops.dispatch import dry_run
+from cuspear.runtime.guards import GuardedMemory
 from cuspear.runtime.target import Target
 from cuspear.testing.draws import HostDraw, UntouchedDraw
 from cuspear.testing.families.kda import BOUNDED, GIVEN, SOFTPLUS, Problem
 from cuspear.testing.families.kda_backward import RMS_TOLERANCE, TRAINING, case
 
-DIM = 128
 E0 = np.eye(DIM)[0]
-BY_TOKEN = ("q", "k", "v", "g", "beta")
 GATE_TOLERANCE = 0.02  # For the gradients that are sums over all tokens, of which there are few.
 
 
@@ -187,32 +186,22 @@ def test_without_tokens_the_state_passes_its_gradient_on(device, batch, tokens, 
         assert_same(gradient, np.zeros(inputs[name].shape))
 
 
-@pytest.mark.parametrize("length", [1, 17, 63, 65, 129])
-def test_targets_are_written_and_nothing_around_them(device, length):
-    problem = Problem(2, length, 2, stateful=True)
-    inputs = drawn(problem)
-    arrays = {name: Guarded(device, x).view for name, x in inputs.items()}
-    targets = {name: Guarded(device, np.full_like(inputs[name], NAN)) for name in BY_TOKEN}
-    dy, dstate = arrays.pop("dy"), arrays.pop("dstate")
-    _, pullback = cs.kda_vjp(**arrays, **problem.options)
-    result = pullback._into({name: target.view for name, target in targets.items()}, dy, dstate)
-    expected = oracle(inputs, **problem.options)
-    assert_gradients_close(result._replace(A_log=None), expected._replace(A_log=None))
-    for name, target in targets.items():
-        assert getattr(result, name) is target.view
-        target.assert_untouched_outside()
-
-
 @pytest.mark.parametrize("kda_device", KERNELS, indirect=True)
 @pytest.mark.parametrize("cu_seqlens", [[1, 3], [0, 3, 2], [0, 4], [-70, 2**31 - 1, 1]])
 def test_malformed_offsets_on_the_device_stay_in_bounds(device, cu_seqlens):
-    inputs = one_head(3)
-    arrays, targets = on(device, inputs), {name: Guarded(device, inputs[name]) for name in BY_TOKEN}
-    dy = arrays.pop("dy")
-    _, pullback = cs.kda_vjp(**arrays, cu_seqlens=put(device, cu_seqlens, I32))
-    pullback._into({name: target.view for name, target in targets.items()}, dy)
-    for target in targets.values():
-        target.assert_untouched_outside()
+    guarded = GuardedMemory()
+    with guarded.allocating():
+        gradients(**on(device, one_head(3)), cu_seqlens=put(device, cu_seqlens, I32))
+    assert guarded.breaches() == []
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_without_value_columns_every_gradient_is_zero(device, dtype):
+    problem = Problem(2, 20, 2, value_dim=0, dtype=dtype)
+    inputs = drawn(problem)
+    result = gradients(**on(device, inputs), **problem.options)
+    for name in (*BY_TOKEN, "A_log", "dt_bias"):
+        assert_same(getattr(result, name), np.zeros(inputs[name].shape))
 
 
 def test_offsets_are_read_anew_by_each_replay(device):
@@ -245,7 +234,9 @@ def test_scratch_memory_is_a_small_multiple_of_v(problem):
     with dry_run(Target()) as plans:
         case(problem).run(**inputs)
     allocated = sum(buffer.size * buffer.dtype.itemsize for buffer in plans[-1].buffers)
-    assert allocated - sum(inputs[name].nbytes for name in BY_TOKEN) < 8.5 * inputs["v"].nbytes
+    # With few heads, the scans' chunks are prepared ahead, in 1192 bytes for each token and head.
+    prepared = 1192 * inputs["beta"].size if problem.heads <= 16 else 0
+    assert allocated - prepared - sum(inputs[name].nbytes for name in BY_TOKEN) < 8.5 * inputs["v"].nbytes
 
 
 def test_refusals():

@@ -1,6 +1,6 @@
 // From the delta rule's raw inputs to its decays, write strengths and norms. See kernels/kda/inputs.py.
 //
-// Options: GateForm, one of the three below; the types ALog and DtBias.
+// Options: GateForm, one of the three below; the types ALog and DtBias; kKeyDim.
 #pragma once
 #include "common/activation.cuh"
 #include "common/pack.cuh"
@@ -50,8 +50,9 @@ struct Activations {
     INLINE HeadGate<typename C::GateForm> gate(int head) const {
         return {A_log ? ptx::exp2(kLog2E * convert<float>(*A_log.at(head))) : 1.f, lower_bound};
     }
+    // Channels past the last have its bias.
     INLINE float bias(int head, int channel) const {
-        return dt_bias ? convert<float>(*dt_bias.at(head, channel)) : 0.f;
+        return dt_bias ? convert<float>(*dt_bias.at(head, min(channel, C::kKeyDim - 1))) : 0.f;
     }
     INLINE float strength(float beta) const { return beta_sigmoid ? sigmoid(beta) : beta; }
 

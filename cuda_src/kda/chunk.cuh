@@ -17,7 +17,6 @@
 // 16 takes 4 neighbours from each lane of a quad, so that two slices are one 16-byte load.
 #pragma once
 #include "common/pack.cuh"
-#include "common/packing.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/warp.cuh"
 
@@ -66,33 +65,17 @@ struct WrittenKeys {
     static INLINE int index(int channel, int part) { return (4 * channel + part) ^ (channel & 6); }
 };
 
-template <int kKeyDim>
+// Channels past the head's last are padding, in which q and k are 0.
+template <int kPaddedKeys>
 struct PreparedChunk {
-    static constexpr int kSlices = kKeyDim / kSliceChannels;
+    static constexpr int kSlices = kPaddedKeys / kSliceChannels;
 
     Words queries[kSlices][kWarpSize], keys[kSlices][kWarpSize];  // Qp, Kp: each lane's B operands.
     WrittenKeys written_keys[kSlices][2];                         // Kr
-    Floats decay[kKeyDim / 4];                                    // e(15, -1)
+    Floats decay[kPaddedKeys / 4];                                // e(15, -1)
     TokenMatrix solve, scores;                                    // M, P
     Floats key_factors[kChunkTokens / 4];                         // r
     Floats query_factors[kChunkTokens / 4];                       // scale s
-};
-
-// Consecutive tokens of one sequence.
-struct TokenRun {
-    int batch, token, length;
-
-    static INLINE TokenRun of(const Packing& packing, int sequence) {
-        const Span span = packing.span(sequence);
-        return {span.batch, span.begin, max(span.end - span.begin, 0)};
-    }
-    INLINE int chunks() const { return ceil_div(length, kChunkTokens); }
-    // What is left from chunk `index` on; past the end, the length is 0 or less.
-    INLINE TokenRun from_chunk(int index) const {
-        return {batch, token + index * kChunkTokens, length - index * kChunkTokens};
-    }
-    INLINE bool has_mine(int odd) const { return 2 * quad() + odd < length; }
-    INLINE int my_token(int odd) const { return token + 2 * quad() + odd; }
 };
 
 }  // namespace cuspear::kda

@@ -4,7 +4,8 @@
 // The preparing blocks wait for nobody and come first in the grid, so a scan never waits for a block that
 // cannot start.
 //
-// Options: kWarps, kChunkBytes, and those of chunk_prepare.cuh.
+// Options: kWarps; kChunkBytes; kDirections, 2 if there are scans that go backwards too; and those of
+// chunk_prepare.cuh.
 #pragma once
 #include "kda/chunk_prepare.cuh"
 #include "ptx/async_copy.cuh"
@@ -13,30 +14,17 @@
 
 namespace cuspear::kda {
 
-// A sequence's chunks lie in consecutive slots, from this one on.
-INLINE int first_slot(const Packing& packing, int sequence) {
-    return packing.cu_seqlens ? packing.boundary(sequence) / kChunkTokens + sequence
-                              : sequence * ceil_div(packing.tokens, kChunkTokens);
-}
-
-// The tokens that start with the chunk in `slot`; none, if the slot is spare.
-INLINE TokenRun tokens_from(const Packing& packing, int slot) {
-    const int sequence = packing.find(slot, [&](int n) { return first_slot(packing, n); });
-    const TokenRun run = TokenRun::of(packing, sequence);
-    const int index = slot - first_slot(packing, sequence);
-    const bool exists = sequence < packing.count && index >= 0 && index < run.chunks();
-    return exists ? run.from_chunk(index) : TokenRun{};
-}
-
 template <class C>
 struct Ahead {
-    using Chunk = PreparedChunk<C::kKeyDim>;
+    using Chunk = PreparedChunk<C::kPaddedKeys>;
     static_assert(sizeof(Chunk) == C::kChunkBytes);
 
     View<u8, 3> chunks;  // [slot, head, byte]
     View<int, 2> ready;  // [slot, head], zero at the launch.
     int slots;
     int blocks;  // That prepare.
+    Divisor sequences, heads;
+    int each;  // Slots for each sequence, rounded up.
 
     // Of one warp.
     struct Scratch {
@@ -44,14 +32,22 @@ struct Ahead {
         TokenMatrix system;
     };
 
+    // The order in which the scans would ask for slots if the sequences were of one length.
+    INLINE int slot_in_order(int place) const {
+        const int first = sequences.split_off(place) * each;
+        return first + (u32(place) % C::kDirections ? each - 1 - place / 2 : u32(place) / C::kDirections);
+    }
+
     // By each warp of the first `blocks` blocks. Spare slots get their flags too: malformed offsets can lead
     // a scan to them.
-    INLINE void prepare(const ChunkInputs<C>& inputs, const Packing& packing, int heads,
-                        Scratch& scratch) const {
-        for (int job = blockIdx.x * C::kWarps + ptx::warp(); job < slots * heads; job += blocks * C::kWarps) {
-            const int slot = job / heads, head = job % heads;
-            const TokenRun run = tokens_from(packing, slot);
-            if (run.length > 0) {
+    INLINE void prepare(const Inputs<C>& inputs, const Packing& packing, Scratch& scratch) const {
+        const int jobs = sequences.value * each * heads.value;
+        for (int job = blockIdx.x * C::kWarps + ptx::warp(); job < jobs; job += blocks * C::kWarps) {
+            int place = job;
+            const int head = heads.split_off(place), slot = slot_in_order(place);
+            if (slot >= slots) continue;
+            const auto [run, is_unused] = Slot<1>::at(packing, slot);
+            if (run.length > 0 && !is_unused) {
                 const Preparer<C> preparer(inputs, scratch.bias, head);
                 preparer.prefetch(run);
                 scratch.bias.load(inputs.activations, head);

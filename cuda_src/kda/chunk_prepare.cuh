@@ -1,30 +1,23 @@
 // From the raw q, k, g and beta of one chunk and head to a PreparedChunk, by one warp.
 //
-// Options: T, kKeyDim; Gate, Beta, kChannelGates, and those of activations.cuh.
+// Options: kPaddedKeys, a multiple of 32; kPreparedAhead; and those of inputs.cuh, with kKeyDim a multiple
+// of 8.
 #pragma once
-#include "kda/activations.cuh"
 #include "kda/chunk_scores.cuh"
+#include "kda/inputs.cuh"
+#include "kda/token_run.cuh"
 #include "ptx/address.cuh"
 
 namespace cuspear::kda {
 
-template <class C>
-struct ChunkInputs {
-    View<const typename C::T, 4> q, k;
-    View<const typename C::Gate, 4> g;  // With one channel, unless kChannelGates.
-    View<const typename C::Beta, 3> beta;
-    Activations<C> activations;
-    int group;  // Value heads for each key head.
-};
-
 // A head's dt_bias, in shared memory.
 template <class C>
 struct HeadBias {
-    alignas(16) float channels[C::kKeyDim];
+    alignas(16) float channels[C::kPaddedKeys];
 
     // By one warp. Its readers must sync afterwards.
     INLINE void load(const Activations<C>& activations, int head) {
-        UNROLLED_FOR (int c = 0; c < C::kKeyDim; c += kWarpSize) {
+        UNROLLED_FOR (int c = 0; c < C::kPaddedKeys; c += kWarpSize) {
             channels[c + ptx::lane()] = activations.bias(head, c + ptx::lane());
         }
     }
@@ -53,18 +46,18 @@ template <class C>
 struct Preparer {
     using T = typename C::T;
     using Gate = typename C::Gate;
-    using Chunk = PreparedChunk<C::kKeyDim>;
+    using Chunk = PreparedChunk<C::kPaddedKeys>;
 
-    const ChunkInputs<C>& inputs;
+    const Inputs<C>& inputs;
     const HeadBias<C>& bias;
     int head, key_head;
     HeadGate<typename C::GateForm> gate;
 
-    INLINE Preparer(const ChunkInputs<C>& inputs, const HeadBias<C>& bias, int head)
+    INLINE Preparer(const Inputs<C>& inputs, const HeadBias<C>& bias, int head)
         : inputs(inputs),
           bias(bias),
           head(head),
-          key_head(head / inputs.group),
+          key_head(inputs.key_head(head)),
           gate(inputs.activations.gate(head)) {}
 
     // Starts to bring the first chunk of `run` into L2.
@@ -79,7 +72,9 @@ struct Preparer {
     // Prepares the first chunk of `run`. `scratch` is in shared memory, and may be chunk.solve.
     INLINE void prepare(Chunk& chunk, TokenMatrix& scratch, TokenRun run) const {
         Token tokens[2] = {token(run, 0), token(run, 1)};
-        Raw next[2] = {tokens[0].load_next(), tokens[1].load_next()};
+        Raw next[2] = {tokens[0].load_next(0), tokens[1].load_next(0)};
+        // Blocks that prepare ahead have no register to spare for beta, and warps enough to wait for it.
+        auto beta = C::kPreparedAhead ? typename C::Beta{} : load_beta(run);
         ChannelDecays decays[4];
         if constexpr (!C::kChannelGates) {
             decays[0] = ChannelDecays::of(tokens[0].head_decay(bias), tokens[1].head_decay(bias));
@@ -91,7 +86,7 @@ struct Preparer {
         for (int first = 0; first < Chunk::kSlices; first += 2) {
             const Raw raw[2] = {next[0], next[1]};
             if (first + 2 < Chunk::kSlices) {
-                UNROLLED_FOR (int odd = 0; odd < 2; odd++) next[odd] = tokens[odd].load_next();
+                UNROLLED_FOR (int odd = 0; odd < 2; odd++) next[odd] = tokens[odd].load_next(first + 2);
             }
             UNROLLED_FOR (int half = 0; half < 2; half++) {
                 const int channel = first_channel(first) + 4 * half;
@@ -117,7 +112,10 @@ struct Preparer {
             }
         }
         scores.finish();
-        UNROLLED_FOR (int odd = 0; odd < 2; odd++) store_rows(chunk, scratch, scores, odd, tokens[odd].beta);
+        if constexpr (C::kPreparedAhead) beta = load_beta(run);
+        const float strength = inputs.activations.strength(convert<float>(beta));
+        UNROLLED_FOR (int odd = 0; odd < 2; odd++)
+            store_rows(chunk, scratch, scores, odd, __shfl_sync(kWholeWarp, strength, odd, 2));
         solve_triangle(chunk.solve, scratch);
     }
 
@@ -133,18 +131,19 @@ struct Preparer {
         bool exists;
         const T *q, *k;
         const Gate* g;
-        typename C::Beta beta;
         HeadGate<typename C::GateForm> gate;
 
-        INLINE Raw load_next() {
-            Raw raw = {load_next(q), load_next(k)};
-            if constexpr (C::kChannelGates) raw.g = load_next(g);
+        INLINE Raw load_next(int slice) {
+            const bool is_there =
+                exists && (C::kKeyDim == C::kPaddedKeys || first_channel(slice) < C::kKeyDim);
+            Raw raw = {load_next(q, is_there), load_next(k, is_there)};
+            if constexpr (C::kChannelGates) raw.g = load_next(g, is_there);
             return raw;
         }
         template <class Element>
-        INLINE Pack<Element, 8> load_next(const Element*& row) const {
+        static INLINE Pack<Element, 8> load_next(const Element*& row, bool is_there) {
             __builtin_assume(__isGlobal(row));
-            const auto pack = exists ? Pack<Element, 8>::load(row) : Pack<Element, 8>{};
+            const auto pack = is_there ? Pack<Element, 8>::load(row) : Pack<Element, 8>{};
             row = ptx::advance(row, 2 * kSliceChannels);
             return pack;
         }
@@ -152,6 +151,12 @@ struct Preparer {
             return exists ? gate.decay(convert<float>(*g), bias.channels[0]) : 1.f;
         }
     };
+
+    // Of the quad's even token in its even lanes, and of the odd one in the others.
+    INLINE typename C::Beta load_beta(TokenRun run) const {
+        const int odd = quad_lane() % 2;
+        return run.has_mine(odd) ? *inputs.beta.at(run.batch, run.my_token(odd), head) : typename C::Beta{};
+    }
 
     INLINE Token token(TokenRun run, int odd) const {
         const auto row = [&](const auto& view, int head, int channel) {
@@ -161,10 +166,7 @@ struct Preparer {
         Token token = {run.has_mine(odd), row(inputs.q, key_head, first_channel(0)),
                        row(inputs.k, key_head, first_channel(0)),
                        row(inputs.g, head, C::kChannelGates ? first_channel(0) : 0)};
-        if (token.exists) {
-            token.beta = *row(inputs.beta, head, 0);
-            token.gate = gate;
-        }
+        if (token.exists) token.gate = gate;
         return token;
     }
 
@@ -190,11 +192,11 @@ struct Preparer {
 
     // What belongs to this quad's even or odd token: its factors, its row of P, and its row of M's system.
     INLINE void store_rows(Chunk& chunk, TokenMatrix& system, const Scores& scores, int odd,
-                           typename C::Beta raw_beta) const {
+                           float strength) const {
         const Activations<C>& activations = inputs.activations;
         const int token = 2 * quad() + odd;
         const float r = activations.norm_factor(scores.keys.diagonal[odd]);
-        const float beta_r = activations.strength(convert<float>(raw_beta)) * r;
+        const float beta_r = strength * r;
         Floats p = scores.queries.mine(odd), n = scores.keys.mine(odd);
         UNROLLED_FOR (int i = 0; i < 4; i++) {
             p.values[i] = before_tf32(p.values[i]);

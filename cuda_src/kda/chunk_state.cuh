@@ -5,6 +5,7 @@
 // Row 8 h + 2 q + e of the accumulators is column 4 q + 2 h + e, so that a lane moves 8 bytes of v and out.
 #pragma once
 #include "kda/chunk.cuh"
+#include "ptx/address.cuh"
 #include "ptx/fragment.cuh"
 
 namespace cuspear::kda {
@@ -18,7 +19,7 @@ using StripRow = Run<u32, 2>;
 template <class T>
 INLINE Words rounded(const float (&d)[8]) {
     Words words;
-    UNROLLED_FOR (int i = 0; i < 4; i++) words.values[i] = ptx::pack_pair<T>(d[2 * i], d[2 * i + 1]);
+    ptx::round_fragment<T>(words.values, d);
     return words;
 }
 
@@ -59,55 +60,69 @@ struct TokenStrip {
             multiply_add_tf32(sum, a, b.values[2 * step], b.values[2 * step + 1]);
         }
     }
+    INLINE void scale_tokens(const Floats factors, float scale = 1.f) {
+        UNROLLED_FOR (int i = 0; i < 8; i++) d[i] *= scale * factors.values[token_of(i)];
+    }
     // this += matrix x, over tokens.
     INLINE void add_product(const TokenMatrix& matrix, const TokenStrip& x) {
         UNROLLED_FOR (int odd = 0; odd < 2; odd++) x.add_product_to(d + 4 * odd, matrix.mine(odd));
     }
 };
 
-template <class T, int kKeyDim>
+// Options: T, kKeyDim, kPaddedKeys.
+template <class C>
 struct StateStrip {
-    using Chunk = PreparedChunk<kKeyDim>;
+    using T = typename C::T;
+    using Chunk = PreparedChunk<C::kPaddedKeys>;
     float slices[Chunk::kSlices][8] = {};
 
-    // Calls visit(value, channel, column) for each of this lane's elements.
-    template <class Visit>
-    INLINE void for_each(Visit visit) {
+    // Calls visit(value, its place in memory) for each of this lane's elements. `stored` is the strip's
+    // first, in an array [sequence, head, channel, column].
+    template <class Float, class Visit>
+    INLINE void for_each(Float* stored, const i64 (&stride)[4], Visit visit) {
+        stored += first_channel(0) * stride[2] + (quad() / 2 * 4 + quad() % 2) * stride[3];
         UNROLLED_FOR (int slice = 0; slice < Chunk::kSlices; slice++) {
-            UNROLLED_FOR (int i = 0; i < 8; i++) {
-                const int column = quad() / 2 * 4 + i / 2 % 2 * 2 + quad() % 2;
-                visit(slices[slice][i], first_channel(slice) + channel_of(i), column);
+            const bool exists = C::kKeyDim == C::kPaddedKeys || first_channel(slice) < C::kKeyDim;
+            UNROLLED_FOR (int c = 0; c < 4; c++) {
+                const int i = c / 2 * 4 + c % 2;
+                if (exists)
+                    visit(slices[slice][i], *stored), visit(slices[slice][i + 2], stored[2 * stride[3]]);
+                stored = ptx::advance(stored, (c == 3 && slice % 2 ? 32 - 7 : 1) * stride[2]);
             }
         }
     }
 
-    // Takes in a chunk with the values `v`, and returns its output.
-    INLINE TokenStrip advance(const Chunk& chunk, TokenStrip v) {
+    INLINE void decay(const Chunk& chunk, int slice) {
+        const Floats factors = chunk.decay[first_channel(slice) / 4];
+        UNROLLED_FOR (int i = 0; i < 8; i++) slices[slice][i] *= factors.values[i / 4 * 2 + i % 2];
+    }
+
+    // Takes in a chunk with the values `v`. Returns O if kReads, and else U.
+    template <bool kReads>
+    INLINE TokenStrip take_in(const Chunk& chunk, TokenStrip v) {
         TokenStrip recalled = {}, out = {}, u = {};
         UNROLLED_FOR (int slice = 0; slice < Chunk::kSlices; slice++) {
             const Words state = rounded<T>(slices[slice]);
             multiply_add<T>(recalled.d, state, chunk.keys[slice][ptx::lane()]);
-            multiply_add<T>(out.d, state, chunk.queries[slice][ptx::lane()]);
-            const Floats decay = chunk.decay[first_channel(slice) / 4];
-            UNROLLED_FOR (int i = 0; i < 8; i++) slices[slice][i] *= decay.values[channel_of(i)];
+            if constexpr (kReads) multiply_add<T>(out.d, state, chunk.queries[slice][ptx::lane()]);
+            decay(chunk, slice);
         }
 
-        const Floats r = chunk.key_factors[quad_lane()], s = chunk.query_factors[quad_lane()];
+        const Floats r = chunk.key_factors[quad_lane()];
         UNROLLED_FOR (int i = 0; i < 8; i++) v.d[i] -= r.values[TokenStrip::token_of(i)] * recalled.d[i];
         u.add_product(chunk.solve, v);
-        out.add_product(chunk.scores, u);
-        UNROLLED_FOR (int i = 0; i < 8; i++) out.d[i] *= s.values[TokenStrip::token_of(i)];
+        if constexpr (kReads) {
+            out.add_product(chunk.scores, u);
+            out.scale_tokens(chunk.query_factors[quad_lane()]);
+        }
         UNROLLED_FOR (int slice = 0; slice < Chunk::kSlices; slice++) {
             UNROLLED_FOR (int half = 0; half < 2; half++) {
                 u.add_product_to(slices[slice] + 4 * half,
                                  chunk.written_keys[slice][half].at(quad(), quad_lane()));
             }
         }
-        return out;
+        return kReads ? out : u;
     }
-
-  private:
-    static INLINE constexpr int channel_of(int i) { return i / 4 * 2 + i % 2; }
 };
 
 }  // namespace cuspear::kda

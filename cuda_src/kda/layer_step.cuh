@@ -5,8 +5,8 @@
 // threads take q, k and the decay, and the others v and the output gate. Values are rounded to T wherever
 // separate launches would round them.
 //
-// Options: those of StateTile and Activations; the type T; kGroup; kWidth; the output gate's Activation;
-// kProjectsGates, to compute the two gates here from their low-rank inputs.
+// Options: those of StateTile and Activations; the type T; StateStrides; kGroup; kWidth; the output gate's
+// Activation; kProjectsGates, to compute the two gates here from their low-rank inputs.
 #pragma once
 #include "common/divisor.cuh"
 #include "conv/window.cuh"
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(2 * C::kKeyDim, 1)
     using T = typename C::T;
     using Tile = StateTile<C>;
     constexpr int kDim = C::kKeyDim, kThreads = 2 * kDim;
-    static_assert(kWarpSize * C::kWarps == kThreads && Tile::kColumns == kDim && Tile::kPaddedKeys == kDim);
+    static_assert(kWarpSize * C::kWarps == kThreads && Tile::kColumns == kDim && Tile::kHeldKeys == kDim);
     __shared__ typename Tile::Token token;
     __shared__ float gains[kDim];  // The norm's weight times the output gate.
 
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(2 * C::kKeyDim, 1)
         const T beta = *args.beta.at(sequence, key_head, member), norm_weight = *args.norm_weight.at(channel);
         const float bias = args.activations.bias(head, channel);
         float* state = args.state.at(sequence, head, 0, column);
-        tile.load(state, args.state.stride[2], args.state.stride[3], Tile::kRun);
+        tile.template load<typename C::StateStrides>(state, args.state.stride, Tile::kRun);
         const float raw = raw_gate(args, sequence, key_head, member);
         const auto gate = args.activations.gate(head);
 
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(2 * C::kKeyDim, 1)
 
         float o[Tile::kRun], squares = 0.f;
         tile.step(o, token, args.activations);
-        tile.store(state, args.state.stride[2], args.state.stride[3], Tile::kRun);
+        tile.template store<typename C::StateStrides>(state, args.state.stride, Tile::kRun);
         UNROLLED_FOR (int c = 0; c < Tile::kRun; c++) {
             o[c] = rounded<T>(o[c]);
             squares = fmaf(o[c], o[c], squares);

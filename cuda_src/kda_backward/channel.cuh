@@ -9,10 +9,11 @@
 //
 // Nothing is divided and no running sums cancel, so dg is as accurate for strong decays as for weak ones.
 //
-// Options: KeyGradient, the type of dq and dk; kKeyDim, and those of tape.cuh and kda/chunk_prepare.cuh.
+// Options: KeyGradient, the type of dq and dk; kPaddedKeys, a multiple of 32; and those of tape.cuh and
+// kda/inputs.cuh.
 #pragma once
-#include "common/divisor.cuh"
-#include "kda/chunk_prepare.cuh"
+#include "kda/chunk_scores.cuh"
+#include "kda/inputs.cuh"
 #include "kda_backward/gate_slopes.cuh"
 #include "kda_backward/tape.cuh"
 
@@ -30,7 +31,7 @@ struct TokenFactors {
 
 template <class C>
 struct GradientArgs {
-    ChunkInputs<C> inputs;
+    Inputs<C> inputs;
     View<const typename C::T, 4> dy;
     Tape<C> tape;
     View<typename C::KeyGradient, 4> dq, dk;  // For each head of v.
@@ -116,7 +117,7 @@ struct alignas(8) ChannelSums {
 
 template <class C>
 struct Channel {
-    static constexpr int kWarps = ceil_div(C::kKeyDim, kWarpSize);
+    static constexpr int kWarps = C::kPaddedKeys / kWarpSize;
     struct Sums {
         ChannelSums<kWarps> q, k, g;
     };
@@ -134,11 +135,16 @@ struct Channel {
 
     INLINE Channel(const GradientArgs<C>& args, TokenRun run, int head, int channel)
         : args(args), run(run), head(head), channel(channel), length(channel < C::kKeyDim ? run.length : 0) {
-        load(raw_q, args.inputs.q, head / args.inputs.group);
-        load(raw_k, args.inputs.k, head / args.inputs.group);
+        load(raw_q, args.inputs.q, args.inputs.key_head(head));
+        load(raw_k, args.inputs.k, args.inputs.key_head(head));
         load(raw_g, args.inputs.g, head);
-        bias = args.inputs.activations.bias(head, min(channel, C::kKeyDim - 1));
+        bias = args.inputs.activations.bias(head, channel);
         gate = args.inputs.activations.gate(head);
+    }
+
+    INLINE float decay_at(int t) const {
+        const float decay = gate.decay(convert<float>(raw_g[t]), bias);
+        return t < length ? decay : 1.f;
     }
 
     // Writes all but dv, and adds to `gate_sums`. Every thread of the block must come here.
@@ -149,20 +155,21 @@ struct Channel {
         UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) {
             q[t] = convert<float>(raw_q[t]);
             k[t] = convert<float>(raw_k[t]);
-            const float its_decay = gate.decay(convert<float>(raw_g[t]), bias);
-            decay[t] = t < length ? its_decay : 1.f;
+            decay[t] = decay_at(t);
             dq[t] = dk[t] = dg[t] = 0.f;
         }
         follow(decay, 0, 1.f, state.through, state.queries, state.keys);
-        UNROLLED_FOR (int j = kChunkTokens - 1; j >= 0; j--) {
-            dk[j] += follow(decay, j + 1, k[j], state.written[j], tokens.queries[j], tokens.keys[j]);
-            dq[j] += tokens.queries[j][j] * k[j];
-            dk[j] += tokens.queries[j][j] * q[j];
+        // As a branch, this also keeps what follows it from being computed early and spilled.
+        if (length > 0) {
+            UNROLLED_FOR (int j = kChunkTokens - 1; j >= 0; j--) {
+                dk[j] += follow(decay, j + 1, k[j], state.written[j], tokens.queries[j], tokens.keys[j]);
+                dq[j] += tokens.queries[j][j] * k[j];
+                dk[j] += tokens.queries[j][j] * q[j];
+            }
         }
 
         UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) dg[t] = t < length ? dg[t] : 0.f;
-        // For raw gates. As a branch, it also keeps their slopes from being computed early and spilled.
-        if (args.gate_sums) {
+        if (args.gate_sums) {  // For raw gates.
             UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) {
                 const GateGradients gradients = through_gate(gate, convert<float>(raw_g[t]) + bias, dg[t]);
                 dg[t] = gradients.z;

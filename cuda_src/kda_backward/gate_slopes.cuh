@@ -13,7 +13,8 @@ INLINE GateGradients through_gate(HeadGate<GivenGate>, float, float ddecay) { re
 // In both raw forms, a gate that has shut passes exactly 0 back, even if z is infinite.
 INLINE GateGradients through_gate(HeadGate<SoftplusGate> gate, float z, float ddecay) {
     const float log_decay = gate.log2_decay(z, 0.f) * (1.f / kLog2E);
-    return {-gate.a * sigmoid(z) * ddecay, ddecay == 0.f ? 0.f : ddecay * log_decay};
+    const float e = ptx::exp2(-fabsf(kLog2E * z)), slope = (z > 0.f ? 1.f : e) * ptx::reciprocal(1.f + e);
+    return {-gate.a * slope * ddecay, ddecay == 0.f ? 0.f : ddecay * log_decay};
 }
 
 INLINE GateGradients through_gate(HeadGate<BoundedGate> gate, float z, float ddecay) {

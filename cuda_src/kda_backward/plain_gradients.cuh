@@ -22,6 +22,13 @@ struct PlainGradients {
         typename Channel<C>::Sums sums;
     };
 
+    // How a channel's rows get from the span's ends to the chunk. With m < its index, chunk m adds its U to S
+    // with the weights keys[m]; otherwise chunk m + 1 adds its B and Y to X with keys[m] and queries[m].
+    struct Weights {
+        PerToken keys[C::kSpanChunks - 1], queries[C::kSpanChunks - 1];
+        float entry = 1.f, exit = 1.f;
+    };
+
     const GradientArgs<C>& args;
     Shared& shared;
     TokenRun span;
@@ -36,21 +43,29 @@ struct PlainGradients {
 
     // Also writes the chunk's dv.
     INLINE void stage(int strip) const {
-        for (int i = threadIdx.x; i < kSpanTokens * kStripColumns; i += kThreads) {
-            const int t = i / kStripColumns, c = i % kStripColumns;
-            const int token = span.token + t, column = strip * kStripColumns + c;
-            float u = 0.f, b = 0.f, y = 0.f;
-            if (t < span.length && column < args.value_dim) {
-                u = args.tape.updates.at(span.batch, head, strip, token)[c];
-                b = args.tape.recalls.at(span.batch, head, strip, token)[c];
-                y = convert<float>(*args.dy.at(span.batch, token, head, column));
-                y *= shared.factors[t].y;
-                if (t >= first && t < first + kChunkTokens) {
-                    const float dv = b * shared.factors[t].dv;
-                    *args.dv.at(span.batch, token, head, column) = convert<typename C::T>(dv);
-                }
+        constexpr int kRun = 4;
+#pragma unroll 1
+        for (int i = threadIdx.x * kRun; i < kSpanTokens * kStripColumns; i += kThreads * kRun) {
+            const int t = i / kStripColumns, offset = i % kStripColumns;
+            const int token = span.token + t, column = strip * kStripColumns + offset;
+            const int columns = t < span.length ? args.value_dim - column : 0;
+            float u[kRun] = {}, b[kRun] = {}, y[kRun];
+            if (columns > 0) {
+                load_run<kRun>(u, args.tape.updates.at(span.batch, head, strip, token) + offset);
+                load_run<kRun>(b, args.tape.recalls.at(span.batch, head, strip, token) + offset);
             }
-            shared.u[t][c] = u, shared.b[t][c] = b, shared.y[t][c] = y;
+            const auto* dy = args.dy.at(span.batch, token, head, column);
+            UNROLLED_FOR (int c = 0; c < kRun; c++)
+                y[c] = c < columns ? shared.factors[t].y * convert<float>(dy[c * args.dy.stride[3]]) : 0.f;
+            store_run<kRun>(shared.u[t] + offset, u);
+            store_run<kRun>(shared.b[t] + offset, b);
+            store_run<kRun>(shared.y[t] + offset, y);
+            if (t < first || t >= first + kChunkTokens) continue;
+            auto* dv = args.dv.at(span.batch, token, head, column);
+            UNROLLED_FOR (int c = 0; c < kRun; c++) {
+                if (c < columns)
+                    dv[c * args.dv.stride[3]] = convert<typename C::T>(b[c] * shared.factors[t].dv);
+            }
         }
     }
 
@@ -63,29 +78,55 @@ struct PlainGradients {
         }
     }
 
-    INLINE void add_state_products(StateProducts& products, int strip, int channel) const {
-        const ChunkInputs<C>& inputs = args.inputs;
-        const auto gate = inputs.activations.gate(head);
-        const float bias = inputs.activations.bias(head, channel);
-        const int key_head = head / inputs.group;
-        const auto read = [&](const auto& view, int t, int its_head) {
-            return convert<float>(*view.at(span.batch, span.token + t, its_head, channel));
-        };
+    INLINE bool is_earlier(int m) const { return m * kChunkTokens < first; }
+    INLINE bool is_later(int m) const { return !is_earlier(m) && (m + 1) * kChunkTokens < span.length; }
 
+    INLINE Weights weigh_other_chunks() const {
+        Weights weights;
+        UNROLLED_FOR (int m = C::kSpanChunks - 2; m >= 0; m--) {
+            if (!is_earlier(m)) continue;
+            const Channel<C> chunk(args, span.from_chunk(m), head, threadIdx.x);
+            UNROLLED_FOR (int t = kChunkTokens - 1; t >= 0; t--) {
+                weights.keys[m][t] = weights.entry * convert<float>(chunk.raw_k[t]);
+                weights.entry *= chunk.decay_at(t);
+            }
+        }
+        UNROLLED_FOR (int m = 0; m < C::kSpanChunks - 1; m++) {
+            if (!is_later(m)) continue;
+            const Channel<C> chunk(args, span.from_chunk(m + 1), head, threadIdx.x);
+            UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) {
+                weights.exit *= chunk.decay_at(t);
+                weights.keys[m][t] = weights.exit * convert<float>(chunk.raw_k[t]);
+                weights.queries[m][t] = weights.exit * convert<float>(chunk.raw_q[t]);
+            }
+        }
+        return weights;
+    }
+
+    static INLINE void add_rows(Row& sum, const PerToken& weights, const Row* rows) {
+        UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) {
+            UNROLLED_FOR (int c = 0; c < kStripColumns; c++) sum[c] += weights[t] * rows[t][c];
+        }
+    }
+
+    // This thread's row of a recorded state, times `weight`.
+    INLINE void load_row(Row& row, const View<float, 3>& states, int strip, float weight) const {
+        const float* source = states.at(slot, head, strip) + min(threadIdx.x, C::kKeyDim - 1) * kStripColumns;
+        UNROLLED_FOR (int c = 0; c < kStripColumns; c += 4) load_run<4>(row + c, source + c);
+        UNROLLED_FOR (float& value : row) value *= weight;
+    }
+
+    INLINE void add_state_products(StateProducts& products, const Weights& weights, int strip) const {
         Row s, x;
-        UNROLLED_FOR (int c = 0; c < kStripColumns; c += 4) {
-            load_run<4>(s + c, args.tape.entries.at(slot, head, strip) + channel * kStripColumns + c);
-            load_run<4>(x + c, args.tape.exits.at(slot, head, strip) + channel * kStripColumns + c);
-        }
-        for (int t = 0; t < first; t++) {
-            const float decay = gate.decay(read(inputs.g, t, head), bias), k = read(inputs.k, t, key_head);
-            UNROLLED_FOR (int c = 0; c < kStripColumns; c++) s[c] = decay * s[c] + k * shared.u[t][c];
-        }
-        for (int t = span.length - 1; t >= first + kChunkTokens; t--) {
-            const float decay = gate.decay(read(inputs.g, t, head), bias);
-            const float q = read(inputs.q, t, key_head), k = read(inputs.k, t, key_head);
-            UNROLLED_FOR (int c = 0; c < kStripColumns; c++)
-                x[c] = decay * (x[c] + q * shared.y[t][c] + k * shared.b[t][c]);
+        load_row(s, args.tape.entries, strip, weights.entry);
+        load_row(x, args.tape.exits, strip, weights.exit);
+        UNROLLED_FOR (int m = 0; m < C::kSpanChunks - 1; m++) {
+            if (is_earlier(m)) {
+                add_rows(s, weights.keys[m], shared.u + m * kChunkTokens);
+            } else if (is_later(m)) {
+                add_rows(x, weights.keys[m], shared.b + (m + 1) * kChunkTokens);
+                add_rows(x, weights.queries[m], shared.y + (m + 1) * kChunkTokens);
+            }
         }
         UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) {
             products.queries[t] += dot(s, shared.y[first + t]);
@@ -99,12 +140,13 @@ struct PlainGradients {
         for (int t = threadIdx.x; t < kSpanTokens; t += kThreads)
             shared.factors[t] = args.factors(span, t, head);
         __syncthreads();
+        const Weights weights = weigh_other_chunks();
         StateProducts products = {};
         for (int strip = 0; strip == 0 || strip * kStripColumns < args.value_dim; strip++) {
             stage(strip);
             __syncthreads();
             add_token_products(strip == 0);
-            add_state_products(products, strip, min(int(threadIdx.x), C::kKeyDim - 1));
+            if (args.value_dim > 0) add_state_products(products, weights, strip);
             __syncthreads();
         }
         GateGradients gate_sums = {};
@@ -123,7 +165,7 @@ __global__ void __launch_bounds__(PlainGradients<C>::kThreads)
     const int head = args.heads.split_off(row);
     const int slot = row / C::kSpanChunks, first = row % C::kSpanChunks * kChunkTokens;
     ptx::wait_for_previous_launch();
-    const SlotTokens tokens = SlotTokens::of<C>(args.packing, slot);
+    const auto tokens = Tape<C>::Span::at(args.packing, slot);
     GateGradients gate_sums = {};
     if (tokens.is_unused) {
         if (first == 0) args.write_zeros(tokens.run, head);

@@ -1,10 +1,11 @@
 // From the tape to the gradients of one span and head, on tensor cores.
 //
 // The block streams the span's U, B and dO through shared memory a strip at a time, writing dv on the way.
-// Each warp sums the StateProducts of 16 channels and one matrix of TokenProducts. Then the threads regroup,
-// one for each channel of two chunks at a time, to finish as channel.cuh says.
+// Each warp sums the StateProducts of kSlices slices of 16 channels, and at most one matrix of TokenProducts.
+// Then the threads regroup, one for each channel of 2 / kSlices chunks at a time, to finish as channel.cuh
+// says.
 //
-// Options: kSharedBytes, and those of channel.cuh.
+// Options: kSlices, 1 or 2; kSharedBytes; and those of channel.cuh.
 #pragma once
 #include "common/shared_tile.cuh"
 #include "kda_backward/span_products.cuh"
@@ -15,26 +16,29 @@ namespace cuspear::kda {
 template <class C>
 struct SpanGradients {
     using T = typename C::T;
-    static constexpr int kKeyDim = C::kKeyDim, kChunks = C::kSpanChunks, kThreads = 2 * kKeyDim;
-    // Four threads stage each token, and two warps share each chunk's TokenProducts.
-    static_assert(4 * kChunks * kChunkTokens == kThreads && kChunks % 2 == 0);
+    static constexpr int kKeys = C::kPaddedKeys, kChunks = C::kSpanChunks, kSlices = C::kSlices;
+    static constexpr int kChunksAtOnce = 2 / kSlices, kThreads = kChunksAtOnce * kKeys;
+    // Four threads stage each token, and their two warps share its chunk's TokenProducts.
+    static constexpr int kStagers = 4 * kChunks * kChunkTokens;
+    static_assert(kStagers <= kThreads && kChunks % kChunksAtOnce == 0);
+    using Products = ChunkProducts[kSlices][kChunks];
 
     // The StateProducts of all channels. The padding spares bank conflicts.
     struct alignas(16) Regrouped {
-        using Matrix = T[kChunkTokens][kKeyDim + 8];
+        using Matrix = T[kChunkTokens][kKeys + 8];
         Matrix queries, keys, written;
-        float through[kKeyDim];
+        float through[kKeys];
     };
     struct Shared {
         union {
             struct {
                 ChunkRows rows[kChunks];
-                Parked<kChunks> parked[kThreads];
+                Parked<kChunks> parked[kSlices][kThreads];
             } summing;
             struct {
                 Regrouped regrouped[kChunks];
                 TokenProducts tokens[kChunks];
-                typename Channel<C>::Sums sums[2];
+                typename Channel<C>::Sums sums[kChunksAtOnce];
             } finishing;
         };
         TokenFactors factors[kChunks * kChunkTokens];
@@ -44,7 +48,7 @@ struct SpanGradients {
     struct Loaded {
         Pack<float, 4> u, b;
         Pack<T, 4> dy;
-        Pack<T, 8> entry, exit;
+        Pack<T, 8> entry[kSlices], exit[kSlices];
     };
 
     const GradientArgs<C>& args;
@@ -53,20 +57,24 @@ struct SpanGradients {
     int slot, head;
 
     static INLINE int my_warp() { return threadIdx.x / kWarpSize; }
-    static INLINE int my_channels() { return threadIdx.x / 4 * 2; }
+    static INLINE int my_channels(int slice) { return (slice * kThreads + threadIdx.x) / 4 * 2; }
+    static INLINE bool is_stager() { return kStagers == kThreads || threadIdx.x < kStagers; }
     static INLINE int staged_row() { return threadIdx.x / 4; }
 
-    INLINE void park_weights() const {
-        const auto& activations = args.inputs.activations;
-        const RawRows<T, 2, kChunks> q(args.inputs.q, run, head / args.inputs.group, my_channels());
-        const RawRows<T, 2, kChunks> k(args.inputs.k, run, head / args.inputs.group, my_channels());
-        const RawRows<typename C::Gate, C::kChannelGates ? 2 : 1, kChunks> g(args.inputs.g, run, head,
-                                                                             my_channels());
-        const float bias[2] = {activations.bias(head, my_channels()),
-                               activations.bias(head, my_channels() + 1)};
-        const auto gate = activations.gate(head);
-        if (quad_lane() == 0) shared.factors[staged_row()] = args.factors(run, staged_row(), head);
-        Parked<kChunks>& parked = shared.summing.parked[threadIdx.x];
+    INLINE void park_weights(int slice) const {
+        const Inputs<C>& inputs = args.inputs;
+        const int channel = my_channels(slice);
+        const bool exists = C::kKeyDim == kKeys || channel < C::kKeyDim;
+        const RawRows<T, 2, kChunks> q(inputs.q, run, inputs.key_head(head), channel, exists);
+        const RawRows<T, 2, kChunks> k(inputs.k, run, inputs.key_head(head), channel, exists);
+        const RawRows<typename C::Gate, C::kChannelGates ? 2 : 1, kChunks> g(inputs.g, run, head, channel,
+                                                                             exists);
+        const float bias[2] = {inputs.activations.bias(head, channel),
+                               inputs.activations.bias(head, channel + 1)};
+        const auto gate = inputs.activations.gate(head);
+        if (slice == 0 && is_stager() && quad_lane() == 0)
+            shared.factors[staged_row()] = args.factors(run, staged_row(), head);
+        Parked<kChunks>& parked = shared.summing.parked[slice][threadIdx.x];
         UNROLLED_FOR (int n = 0; n < kChunks; n++) {
             const ChunkWeights weights(q.chunks[n], k.chunks[n], g.chunks[n], gate, bias,
                                        run.from_chunk(n).length);
@@ -76,7 +84,7 @@ struct SpanGradients {
         }
     }
 
-    INLINE void sum_strips(ChunkProducts (&products)[kChunks], ProductTile& token_products) const {
+    INLINE void sum_strips(Products& products, ProductTile& token_products) const {
         const Tape<C>& tape = args.tape;
         const int token = run.token + staged_row(), strips = args.value_dim / kStripColumns;
         const bool has_token = staged_row() < run.length;
@@ -84,7 +92,6 @@ struct SpanGradients {
         i64 in_rows = tape.updates.at(run.batch, head, 0, token) - tape.updates.data + 4 * quad_lane();
         i64 in_states = tape.entries.at(slot, head) - tape.entries.data + 8 * threadIdx.x;
         const T* dy = args.dy.at(run.batch, token, head) + 4 * quad_lane();
-        T* dv = args.dv.at(run.batch, token, head) + 4 * quad_lane();
         const auto load_next = [&] {
             Loaded loaded = {};
             if (has_token) {
@@ -92,30 +99,40 @@ struct SpanGradients {
                 loaded.b = Pack<float, 4>::load(tape.recalls.data + in_rows);
                 loaded.dy = Pack<T, 4>::load(dy);
             }
-            loaded.entry = Pack<T, 8>::load(tape.entries.data + in_states);
-            loaded.exit = Pack<T, 8>::load(tape.exits.data + in_states);
+            UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
+                loaded.entry[slice] = Pack<T, 8>::load(tape.entries.data + in_states + 8 * kThreads * slice);
+                loaded.exit[slice] = Pack<T, 8>::load(tape.exits.data + in_states + 8 * kThreads * slice);
+            }
             in_rows += tape.updates.stride[2], in_states += tape.entries.stride[2], dy += kStripColumns;
             return loaded;
         };
 
         Loaded loaded = load_next();
-        park_weights();
+        UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) park_weights(slice);
         __syncwarp();
 
         auto& rows = shared.summing.rows;
 #pragma unroll 1
-        for (int strip = 0; strip < strips; strip++, dv += kStripColumns) {
-            stage(rows[staged_row() / kChunkTokens], loaded);
-            const float dv_factor = shared.factors[staged_row()].dv;
-            const float dvs[4] = {dv_factor * loaded.b[0], dv_factor * loaded.b[2], dv_factor * loaded.b[1],
-                                  dv_factor * loaded.b[3]};
-            if (has_token) store_run<4>(dv, dvs);
-            const Pack<T, 8> entry = loaded.entry, exit = loaded.exit;
+        for (int strip = 0; strip < strips; strip++) {
+            if (is_stager()) stage(rows[staged_row() / kChunkTokens], loaded);
+            if (has_token) {
+                const float factor = shared.factors[staged_row()].dv;
+                const float dvs[4] = {factor * loaded.b[0], factor * loaded.b[2], factor * loaded.b[1],
+                                      factor * loaded.b[3]};
+                store_run<4>(args.dv.at(run.batch, token, head) + 4 * quad_lane() + strip * kStripColumns,
+                             dvs);
+            }
+            const Loaded current = loaded;
             if (strip + 1 < strips) loaded = load_next();
             __syncthreads();
-            add_strip(products, shared.summing.parked[threadIdx.x], rows, entry, exit);
-            const ChunkRows& mine = rows[my_warp() / 2];
-            StripTile::of_rows(my_warp() % 2 ? mine.b : mine.y).add_products_to(token_products, mine.u);
+            UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
+                add_strip(products[slice], shared.summing.parked[slice][threadIdx.x], rows,
+                          current.entry[slice], current.exit[slice]);
+            }
+            if (is_stager()) {
+                const ChunkRows& mine = rows[my_warp() / 2];
+                StripTile::of_rows(my_warp() % 2 ? mine.b : mine.y).add_products_to(token_products, mine.u);
+            }
             __syncthreads();
         }
     }
@@ -132,15 +149,20 @@ struct SpanGradients {
     }
 
     // Hands this warp's sums to the threads that will finish them.
-    INLINE void scatter(const ChunkProducts (&products)[kChunks], const ProductTile& token_products) const {
-        UNROLLED_FOR (int n = 0; n < kChunks; n++) {
-            Regrouped& target = shared.finishing.regrouped[n];
-            products[n].queries.store(target.queries, my_warp() * kSliceChannels);
-            products[n].keys.store(target.keys, my_warp() * kSliceChannels);
-            products[n].written.store(target.written, my_warp() * kSliceChannels);
-            const float through[2] = {quad_sum(products[n].through[0]), quad_sum(products[n].through[1])};
-            if (quad_lane() == 0) store_run<2>(target.through + my_channels(), through);
+    INLINE void scatter(const Products& products, const ProductTile& token_products) const {
+        UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
+            const int first = my_channels(slice) / kSliceChannels * kSliceChannels;
+            UNROLLED_FOR (int n = 0; n < kChunks; n++) {
+                const ChunkProducts& source = products[slice][n];
+                Regrouped& target = shared.finishing.regrouped[n];
+                source.queries.store(target.queries, first);
+                source.keys.store(target.keys, first);
+                source.written.store(target.written, first);
+                const float through[2] = {quad_sum(source.through[0]), quad_sum(source.through[1])};
+                if (quad_lane() == 0) store_run<2>(target.through + my_channels(slice), through);
+            }
         }
+        if (!is_stager()) return;
         TokenProducts& tokens = shared.finishing.tokens[my_warp() / 2];
         token_products.store(my_warp() % 2 ? tokens.keys : tokens.queries, 0);
     }
@@ -157,7 +179,7 @@ struct SpanGradients {
     }
 
     INLINE GateGradients compute() const {
-        ChunkProducts products[kChunks] = {};
+        Products products = {};
         ProductTile token_products = {};
         sum_strips(products, token_products);
         scatter(products, token_products);
@@ -165,9 +187,9 @@ struct SpanGradients {
         const int half = my_warp() / Channel<C>::kWarps;
         GateGradients gate_sums = {};
 #pragma unroll 1
-        for (int first = 0; first * kChunkTokens < run.length; first += 2) {
+        for (int first = 0; first * kChunkTokens < run.length; first += kChunksAtOnce) {
             const int n = first + half;
-            Channel<C> channel(args, run.from_chunk(n), head, threadIdx.x % kKeyDim);
+            Channel<C> channel(args, run.from_chunk(n), head, threadIdx.x % kKeys);
             __syncthreads();
             channel.finish(gather(shared.finishing.regrouped[n], channel.channel), shared.finishing.tokens[n],
                            shared.factors + n * kChunkTokens, shared.finishing.sums[half], gate_sums);
@@ -177,21 +199,21 @@ struct SpanGradients {
 };
 
 template <class C>
-__global__ void __launch_bounds__(2 * C::kKeyDim)
+__global__ void __launch_bounds__(SpanGradients<C>::kThreads)
     span_gradients(const __grid_constant__ GradientArgs<C> args) {
     using Block = SpanGradients<C>;
     auto& shared = dynamic_shared<typename Block::Shared, C::kSharedBytes>();
     int slot = blockIdx.x;
     const int head = args.heads.split_off(slot);
     ptx::wait_for_previous_launch();
-    const SlotTokens tokens = SlotTokens::of<C>(args.packing, slot);
+    const auto tokens = Tape<C>::Span::at(args.packing, slot);
     GateGradients gate_sums = {};
     if (tokens.is_unused) {
         args.write_zeros(tokens.run, head);
     } else if (tokens.run.length > 0) {
         gate_sums = Block{args, shared, tokens.run, slot, head}.compute();
     }
-    args.store_gate_sums(threadIdx.x / C::kKeyDim, threadIdx.x % C::kKeyDim, gate_sums);
+    args.store_gate_sums(threadIdx.x / Block::kKeys, threadIdx.x % Block::kKeys, gate_sums);
 }
 
 }  // namespace cuspear::kda

@@ -102,9 +102,9 @@ template <class Element, int kChannels, int kChunks>
 struct RawRows {
     Pack<Element, kChannels> chunks[kChunks][4] = {};
 
-    INLINE RawRows(const View<const Element, 4>& view, TokenRun run, int head, int channel) {
+    INLINE RawRows(const View<const Element, 4>& view, TokenRun run, int head, int channel, bool exists) {
         const Element* source = view.at(run.batch, run.token + 4 * quad_lane(), head, channel);
-        const int length = run.length - 4 * quad_lane();
+        const int length = exists ? run.length - 4 * quad_lane() : 0;
         UNROLLED_FOR (int n = 0; n < kChunks; n++) {
             UNROLLED_FOR (int t = 0; t < 4; t++) {
                 __builtin_assume(__isGlobal(source));

@@ -1,4 +1,4 @@
-// A warp's steps through a PreparedChunk that yield U and B (see tape.cuh), and how it records them.
+// A warp's step back through a PreparedChunk, which yields B (see tape.cuh), and how it records strips.
 //
 // The tape has a strip's columns in the order of a StateStrip's lanes: in each four, the middle two are
 // swapped. A recorded strip of a state is [pair of channels, column, channel of the pair].
@@ -24,24 +24,15 @@ INLINE void transpose(Words& operand) {
                ptx::transposed(old.values[3])};
 }
 
-// Makes a chunk ready for step_back: M, P, Qp and Kp are transposed. By the warp that prepared it.
-template <int kKeyDim>
-INLINE void turn_around(PreparedChunk<kKeyDim>& chunk) {
-    __syncwarp();
+// Makes a chunk ready for step_back: M, P, Qp and Kp are transposed. By one warp.
+template <int kPaddedKeys>
+INLINE void turn_around(PreparedChunk<kPaddedKeys>& chunk) {
     transpose(chunk.solve);
     transpose(chunk.scores);
     UNROLLED_FOR (int slice = 0; slice < chunk.kSlices; slice++) {
         transpose(chunk.queries[slice][ptx::lane()]);
         transpose(chunk.keys[slice][ptx::lane()]);
     }
-}
-
-INLINE void scale_tokens(TokenStrip& strip, const Floats factors, float scale) {
-    UNROLLED_FOR (int i = 0; i < 8; i++) strip.d[i] *= scale * factors.values[TokenStrip::token_of(i)];
-}
-
-INLINE void scale_channels(float (&slice)[8], const Floats factors) {
-    UNROLLED_FOR (int i = 0; i < 8; i++) slice[i] *= factors.values[i / 4 * 2 + i % 2];
 }
 
 // An A operand as the sum of two 16-bit ones, for sums over tokens, which cancel when keys repeat.
@@ -59,32 +50,12 @@ struct SplitStrip {
     }
 };
 
-// Takes S through a chunk with the values `v`, and returns U.
-template <class T, int kKeyDim>
-INLINE TokenStrip step_on(StateStrip<T, kKeyDim>& state, const PreparedChunk<kKeyDim>& chunk, TokenStrip v) {
-    TokenStrip recalled = {}, u = {};
-    UNROLLED_FOR (int slice = 0; slice < chunk.kSlices; slice++) {
-        multiply_add<T>(recalled.d, rounded<T>(state.slices[slice]), chunk.keys[slice][ptx::lane()]);
-        scale_channels(state.slices[slice], chunk.decay[first_channel(slice) / 4]);
-    }
-    scale_tokens(recalled, chunk.key_factors[quad_lane()], 1.f);
-    UNROLLED_FOR (int i = 0; i < 8; i++) v.d[i] -= recalled.d[i];
-    u.add_product(chunk.solve, v);
-    UNROLLED_FOR (int slice = 0; slice < chunk.kSlices; slice++) {
-        UNROLLED_FOR (int half = 0; half < 2; half++) {
-            u.add_product_to(state.slices[slice] + 4 * half,
-                             chunk.written_keys[slice][half].at(quad(), quad_lane()));
-        }
-    }
-    return u;
-}
-
 // Takes X back through a chunk that has been turned around, and returns B. X is read as tf32: without decay
 // it grows in the directions that no key has, and 16 bits would let those swamp the keys' own.
-template <class T, int kKeyDim>
-INLINE TokenStrip step_back(StateStrip<T, kKeyDim>& carried, const PreparedChunk<kKeyDim>& chunk,
-                            TokenStrip y, float scale) {
-    scale_tokens(y, chunk.query_factors[quad_lane()], scale);
+template <class C, class T = typename C::T>
+INLINE TokenStrip step_back(StateStrip<C>& carried, const PreparedChunk<C::kPaddedKeys>& chunk, TokenStrip y,
+                            float scale) {
+    y.scale_tokens(chunk.query_factors[quad_lane()], scale);
     TokenStrip du = {}, b = {};
     du.add_product(chunk.scores, y);
     const SplitStrip<T> split_y(y);
@@ -100,11 +71,11 @@ INLINE TokenStrip step_back(StateStrip<T, kKeyDim>& carried, const PreparedChunk
             UNROLLED_FOR (int odd = 0; odd < 2; odd++)
                 multiply_add_tf32(du.d + 4 * odd, a, keys[0][odd], keys[1][odd]);
         }
-        scale_channels(carried.slices[slice], chunk.decay[first_channel(slice) / 4]);
+        carried.decay(chunk, slice);
         split_y.add_product_to(carried.slices[slice], chunk.queries[slice][ptx::lane()]);
     }
     b.add_product(chunk.solve, du);
-    scale_tokens(b, chunk.key_factors[quad_lane()], -1.f);
+    b.scale_tokens(chunk.key_factors[quad_lane()], -1.f);
     const SplitStrip<T> split_b(b);
     UNROLLED_FOR (int slice = 0; slice < chunk.kSlices; slice++)
         split_b.add_product_to(carried.slices[slice], chunk.keys[slice][ptx::lane()]);
@@ -120,9 +91,9 @@ INLINE void record(float* rows, const TokenStrip& strip, int length) {
     }
 }
 
-template <class T, int kKeyDim>
-INLINE void record(T* target, const StateStrip<T, kKeyDim>& state) {
-    UNROLLED_FOR (int slice = 0; slice < kKeyDim / kSliceChannels; slice++) {
+template <class T, class C>
+INLINE void record(T* target, const StateStrip<C>& state) {
+    UNROLLED_FOR (int slice = 0; slice < C::kPaddedKeys / kSliceChannels; slice++) {
         const Words words = rounded<T>(state.slices[slice]);
         UNROLLED_FOR (int pair = 0; pair < 2; pair++) {
             T* columns = target + (first_channel(slice) + 2 * pair) * kStripColumns + 4 * quad();

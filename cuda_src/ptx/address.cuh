@@ -39,6 +39,13 @@ constexpr int kCacheLineBytes = 128;
 
 INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// By one thread, for aligned runs of 16 bytes. Before sm_90 it does nothing.
+INLINE void prefetch_range_to_l2(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
+
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 }  // namespace cuspear::ptx

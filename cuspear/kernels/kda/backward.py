@@ -3,20 +3,18 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cuspear.dtypes import F32
-from cuspear.kernels.copy import converted, staged_input, staged_output
+from cuspear.kernels.copy import converted, staged_input
 from cuspear.kernels.divisor import divisor
-from cuspear.kernels.kda import CHUNKED, chunked
-from cuspear.kernels.kda.backward_tape import Tape, chunk_inputs, plan_chunked_tape, plan_plain_tape
-from cuspear.kernels.kda.chunked import CHUNK, STRIP, WARP
-from cuspear.kernels.kda.inputs import Inputs
-from cuspear.kernels.packing import check_counts, packing_fields
+from cuspear.kernels.kda import CHUNKED
+from cuspear.kernels.kda.backward_tape import Tape, plan_chunked_tape, plan_plain_tape
+from cuspear.kernels.kda.inputs import CHUNK, STRIP, Fields, Inputs
+from cuspear.kernels.kda.scans import takes_chunks
 from cuspear.kernels.sum_rows import plan_sum_rows
 from cuspear.runtime.kernel import Kernel
-from cuspear.runtime.plan import Plan, ceil_div, round_up
+from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.tensor import Tensor
 
 SUM_THREADS = 256
@@ -33,65 +31,49 @@ class Gradients(NamedTuple):
     state: Tensor | None
 
 
-def plan_kda_backward(
-    plan: Plan,
-    *results: Any,
-    q: Tensor,
-    dy: Tensor,
-    dstate: Tensor | None,
-    scale: float | None,
-    **others: Any,
-) -> None:
-    """A result that is None may have a target among the arguments instead, such as `dq`."""
-    targets = (others.pop(f"d{name}", None) for name in Gradients._fields)
-    grads = Gradients(*(target or result for target, result in zip(targets, results, strict=True)))
-    inputs = Inputs(q=q, scale=q.shape[-1] ** -0.5 if scale is None else float(scale), **others)
-    batch, tokens = q.shape[:2]
-    packing = packing_fields(plan, inputs.cu_seqlens, batch, tokens)
-    check_counts("kda_vjp", batch * tokens, packing["count"])
+def plan_kda_backward(plan: Plan, *results: Any, dy: Tensor, dstate: Tensor | None, **others: Any) -> None:
+    grads = Gradients(*results)
+    inputs = Inputs.of(**others)
+    packing = inputs.packing(plan, "kda_vjp")
     states = {
         "entry": inputs.state or Tensor.absent(4, F32),
         "dfinal": converted(plan, dstate, F32) if dstate else Tensor.absent(4, F32),
         "dentry": grads.state or Tensor.absent(4, F32),
     }
 
-    if chunked.can_run(inputs, plan.target) and plan.target.pinned.get("kda", CHUNKED) == CHUNKED:
-        names = ["q", "k", "v", "g"] if inputs.has_channel_gates else ["q", "k", "v"]
-        staged: dict[str, Any] = {
-            name: staged_input(plan, getattr(inputs, name), Tensor.is_vectorized) for name in names
-        }
-        inputs, dy = replace(inputs, **staged), staged_input(plan, dy, Tensor.is_vectorized)
+    if takes_chunks(inputs) and plan.target.pinned.get("kda", CHUNKED) == CHUNKED:
+        inputs, dy = inputs.aligned(plan), staged_input(plan, dy, Tensor.is_vectorized)
         tape = plan_chunked_tape(plan, inputs, dy, states, packing)
-        with staged_output(plan, grads.v, Tensor.is_vectorized) as dv:
-            _plan_gradients(plan, grads._replace(v=dv), inputs, dy, tape, packing, _by_spans(q.shape[-1]))
+        blocks = _by_spans(tape)
     else:
         tape = plan_plain_tape(plan, inputs, dy, states, packing)
-        _plan_gradients(plan, grads, inputs, dy, tape, packing, _by_chunks(q.shape[-1], tape))
+        blocks = _by_chunks(tape)
+    _plan_gradients(plan, grads, inputs, dy, tape, packing, blocks)
 
 
 class _Blocks(NamedTuple):
     """One of the two kernels that turn a tape into gradients."""
 
     name: str
-    options: dict[str, Any]
+    options: Fields
     threads: int
     shared_bytes: int
     per_slot: int  # For each head.
     sum_parts: int  # Partial sums of the gate's gradients that a block leaves for each channel.
 
 
-def _by_spans(key_dim: int) -> _Blocks:
-    chunks = key_dim // WARP
-    # In floats: the rows and what each thread parks, which outweigh what follows them, and the factors.
-    rows, parked = chunks * 3 * CHUNK * STRIP, 24 * (chunks - 1) + 12
-    shared_bytes = F32.itemsize * (rows + 2 * key_dim * parked + 5 * chunks * CHUNK)
-    options = {"kSharedBytes": shared_bytes}
-    return _Blocks("span_gradients", options, 2 * key_dim, shared_bytes, per_slot=1, sum_parts=2)
+def _by_spans(tape: Tape) -> _Blocks:
+    keys, chunks = tape.padded_keys, tape.span_chunks
+    slices = 1 if keys <= 128 else 2  # For each warp, so that a block's threads have 255 registers.
+    # In floats: the rows and what is parked, which outweigh what follows them, and the factors.
+    rows, parked = chunks * 3 * CHUNK * STRIP, 2 * keys * (24 * (chunks - 1) + 12)
+    shared_bytes = F32.itemsize * (rows + parked + 5 * chunks * CHUNK)
+    options, at_once = {"kSlices": slices, "kSharedBytes": shared_bytes}, 2 // slices
+    return _Blocks("span_gradients", options, at_once * keys, shared_bytes, per_slot=1, sum_parts=at_once)
 
 
-def _by_chunks(key_dim: int, tape: Tape) -> _Blocks:
-    chunks = tape.options["kSpanChunks"]
-    return _Blocks("plain_gradients", {}, round_up(key_dim, WARP), 0, per_slot=chunks, sum_parts=1)
+def _by_chunks(tape: Tape) -> _Blocks:
+    return _Blocks("plain_gradients", {}, tape.padded_keys, 0, per_slot=tape.span_chunks, sum_parts=1)
 
 
 def _plan_gradients(
@@ -100,7 +82,7 @@ def _plan_gradients(
     inputs: Inputs,
     dy: Tensor,
     tape: Tape,
-    packing: dict[str, Any],
+    packing: Fields,
     blocks: _Blocks,
 ) -> None:
     key_dim, (heads, value_dim) = inputs.k.shape[-1], dy.shape[2:]
@@ -113,7 +95,7 @@ def _plan_gradients(
             f"kda_backward/{blocks.name}.cuh",
             f"kda::{blocks.name}",
             **tape.options,
-            **inputs.gate_options(),
+            **inputs.options(),
             **blocks.options,
             KeyGradient=dq.dtype,
         )
@@ -122,7 +104,7 @@ def _plan_gradients(
             grid=grid,
             block=blocks.threads,
             shared_bytes=blocks.shared_bytes,
-            inputs=chunk_inputs(inputs),
+            inputs=inputs.fields(),
             dy=dy,
             tape=tape.fields,
             dq=dq,

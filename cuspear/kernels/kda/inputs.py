@@ -1,10 +1,21 @@
-"""What every kernel of the delta rule is given, and the host's side of cuda_src/kda/activations.cuh."""
+"""What every kernel of the delta rule is given, and the host's side of cuda_src/kda/inputs.cuh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cuspear.dtypes import F32
+from cuspear.kernels.copy import staged_input
+from cuspear.kernels.divisor import divisor
+from cuspear.kernels.packing import check_counts, packing_fields
+from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.tensor import Tensor
+
+CHUNK = 16  # Tokens.
+STRIP = 16  # The value columns that a warp scans.
+WARP = 32
+MAX_KEY_DIM = 256  # Every key of a state's columns is held in registers.
+
+Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,20 @@ class Inputs:
     beta_sigmoid: bool
     lower_bound: float | None
 
+    @classmethod
+    def of(cls, *, q: Tensor, scale: float | None, **others: Any) -> "Inputs":
+        if (key_dim := q.shape[-1]) > MAX_KEY_DIM:
+            raise ValueError(
+                f"kda: on a GPU, q and k can have up to {MAX_KEY_DIM} channels a head, got {key_dim}"
+            )
+        return cls(q=q, scale=key_dim**-0.5 if scale is None else float(scale), **others)
+
+    @property
+    def average_tokens(self) -> int:
+        """Of a sequence, rounded up."""
+        tokens = self.v.shape[1]
+        return tokens if self.cu_seqlens is None else ceil_div(tokens, max(self.cu_seqlens.size - 1, 1))
+
     @property
     def has_channel_gates(self) -> bool:
         return self.g.ndim == 4
@@ -35,9 +60,26 @@ class Inputs:
             return "kda::GivenGate"
         return "kda::SoftplusGate" if self.lower_bound is None else "kda::BoundedGate"
 
-    def gate_options(self) -> dict[str, Any]:
-        """The kernel options that describe g, beta and the struct Activations."""
+    def aligned(self, plan: Plan) -> "Inputs":
+        """With copies of those whose rows the chunked kernels cannot load in 16-byte runs."""
+        names = "qkvg" if self.has_channel_gates else "qkv"
+        staged: Fields = {
+            name: staged_input(plan, getattr(self, name), Tensor.is_vectorized) for name in names
+        }
+        return replace(self, **staged)
+
+    def packing(self, plan: Plan, caller: str) -> Fields:
+        """The struct Packing."""
+        batch, tokens = self.v.shape[:2]
+        packing = packing_fields(plan, self.cu_seqlens, batch, tokens)
+        check_counts(caller, batch * tokens, packing["count"])
+        return packing
+
+    def options(self) -> Fields:
+        """The kernel options that describe the struct Inputs."""
         return {
+            "T": self.v.dtype,
+            "kKeyDim": self.k.shape[-1],
             "GateForm": self.gate_form,
             "Gate": self.g.dtype,
             "Beta": self.beta.dtype,
@@ -46,7 +88,18 @@ class Inputs:
             "kChannelGates": self.has_channel_gates,
         }
 
-    def activations(self) -> dict[str, Any]:
+    def fields(self) -> Fields:
+        """The struct Inputs."""
+        return {
+            "q": self.q,
+            "k": self.k,
+            "g": self.g if self.has_channel_gates else self.g[..., None],
+            "beta": self.beta,
+            "activations": self.activations(),
+            "group": divisor(max(self.v.shape[2] // self.k.shape[2], 1)),
+        }
+
+    def activations(self) -> Fields:
         """The struct Activations. A bias for each head gets a channel stride of 0."""
         dt_bias = Tensor.absent(2, F32) if self.dt_bias is None else self.dt_bias
         return {
@@ -57,3 +110,11 @@ class Inputs:
             "normalize_qk": int(self.normalize_qk),
             "beta_sigmoid": int(self.beta_sigmoid),
         }
+
+
+def slot_count(inputs: Inputs, slot_tokens: int) -> int:
+    """See Slot in cuda_src/kda/token_run.cuh. Tokens past the last packed sequence have slots too."""
+    batch, tokens = inputs.v.shape[:2]
+    if inputs.cu_seqlens is None:
+        return batch * ceil_div(tokens, slot_tokens)
+    return tokens // slot_tokens + inputs.cu_seqlens.size

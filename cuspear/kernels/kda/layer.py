@@ -11,7 +11,7 @@ from cuspear.kernels.gemm import Product, plan_product
 from cuspear.kernels.gemm.product import ACTIVATION_TYPES
 from cuspear.kernels.kda import plan_kda
 from cuspear.kernels.kda.inputs import Inputs
-from cuspear.kernels.kda.recurrent import Tile
+from cuspear.kernels.kda.recurrent import Tile, known_strides
 from cuspear.kernels.norm import plan_rms_norm
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan
@@ -104,14 +104,20 @@ def _projected_gates(plan: Plan, parts: Parts, call: _Call) -> tuple[Tensor, Ten
 
 def _plan_step(plan: Plan, z: Tensor, parts: Parts, call: _Call) -> None:
     layout, batch = call.layout, z.shape[0]
-    tile = Tile(key_warps=2, column_warps=layout.dim // 32)  # Every column, in 2 x dim threads.
-    if layout.low_rank_gates:
-        # Each block reads its head's weights from L2, which costs less than a launch even for large batches.
+    is_busy = batch * layout.heads > 6 * plan.target.sm_count
+    # Both have every column, in 2 x dim threads. In the first, as in `streaming_tile`, warps take whole rows.
+    tile = Tile(layout.dim // 16, 1, layout.dim // 4) if is_busy else Tile(2, layout.dim // 32)
+    # For a few waves of blocks, reading each head's weights from L2 costs less than a launch.
+    projects_gates = layout.low_rank_gates and not is_busy
+    gate_weight = Tensor.absent(3, z.dtype)
+    if projects_gates:
         gate_weight = staged_input(plan, call.gate_weights(), _is_row_major)
         low_rank = staged_input(plan, parts.low_rank, Tensor.is_vectorized)
         g, gate = (low_rank[:, :, None, None, index] for index in (0, 1))
+    elif layout.low_rank_gates:
+        g, gate = _projected_gates(plan, parts, call)
     else:
-        gate_weight, g, gate = Tensor.absent(3, z.dtype), parts.scalars[..., 1, :, None], parts.gate
+        g, gate = parts.scalars[..., 1, :, None], parts.gate
 
     tensors = {"q": parts.q[..., None, :], "k": parts.k[..., None, :], "v": parts.v, "g": g}
     tensors = {name: tensor[:, 0] for name, tensor in tensors.items()}
@@ -120,13 +126,13 @@ def _plan_step(plan: Plan, z: Tensor, parts: Parts, call: _Call) -> None:
     kernel = Kernel(
         "kda/layer_step.cuh",
         "kda::layer_step",
-        T=z.dtype,
-        **inputs.gate_options(),
-        **tile.options(layout.dim, call.state),
+        **inputs.options(),
+        **tile.options(),
+        StateStrides=known_strides(call.state),
         kGroup=layout.group,
         kWidth=call.conv_weight.shape[-1],
         Activation=ACTIVATION_TYPES[layout.gate_activation],
-        kProjectsGates=layout.low_rank_gates,
+        kProjectsGates=projects_gates,
     )
     plan.launch(
         kernel,

@@ -1,20 +1,18 @@
 """The plan that walks the delta rule a token at a time."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from cuspear.dtypes import F32
+from cuspear.dtypes import F32, Shape
 from cuspear.kernels.divisor import divisor
-from cuspear.kernels.kda.inputs import Inputs
-from cuspear.kernels.packing import check_counts, packing_fields
+from cuspear.kernels.kda.inputs import WARP, Fields, Inputs
 from cuspear.runtime.arguments import MAX_INT
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.tensor import Tensor
 
-MAX_KEY_DIM = 256  # A thread block holds every key of its columns in registers.
-LANE_COLUMNS = 4
+RUN = 4  # The floats of a state that a lane moves at once.
 STAGED_TOKENS = 4
+LEAD_FLOATS = 4096  # For each SM: how far ahead states are prefetched.
 
 
 @dataclass(frozen=True)
@@ -27,71 +25,79 @@ class Tile:
 
     @property
     def columns(self) -> int:
-        return LANE_COLUMNS * self.column_lanes * self.column_warps
+        return RUN * self.column_lanes * self.column_warps
 
     @property
     def threads(self) -> int:
-        return 32 * self.key_warps * self.column_warps
+        return WARP * self.key_warps * self.column_warps
 
-    def options(self, key_dim: int, state: Tensor | None) -> dict[str, Any]:
+    def options(self) -> Fields:
         return {
-            "kKeyDim": key_dim,
             "kColumnLanes": self.column_lanes,
             "kKeyWarps": self.key_warps,
             "kWarps": self.key_warps * self.column_warps,
-            "kStatePitch": _pitch(state),
         }
 
 
-TILE = Tile(key_warps=2, column_warps=2)
-# For a step of so many heads that memory is the limit. Whole rows keep each block's traffic in one run.
-BUSY_TILE = Tile(key_warps=4, column_warps=1, column_lanes=32)
+def walking_tile(key_dim: int) -> Tile:
+    """Narrow, so that few heads still spread over the card."""
+    return Tile(key_warps=2 * ceil_div(key_dim, 128), column_warps=2)
 
 
-def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs) -> None:
-    batch, tokens, heads, value_dim = out.shape
-    key_heads, key_dim = inputs.q.shape[2:]
-    if key_dim > MAX_KEY_DIM:
-        raise ValueError(
-            f"kda: on a GPU, q and k can have up to {MAX_KEY_DIM} channels a head, got {key_dim}"
-        )
-    packing = packing_fields(plan, inputs.cu_seqlens, batch, tokens)
-    check_counts("kda", batch * tokens, packing["count"])
-    jobs = heads * (packing["count"] + (inputs.cu_seqlens is not None))
-    is_busy = tokens == 1 and jobs >= 8 * plan.target.sm_count
-    tile = plan.target.pinned.get("kda_tile", BUSY_TILE if is_busy else TILE)
-    slices = ceil_div(value_dim, tile.columns)
+def streaming_tile(key_dim: int, value_dim: int) -> Tile:
+    """For a step of so many heads that memory is the limit. Whole rows keep a block's traffic in one run."""
+    return Tile(
+        key_warps=4 * ceil_div(key_dim, 128), column_warps=1, column_lanes=32 if value_dim > 64 else 16
+    )
+
+
+def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs, packing: Fields) -> None:
+    tokens, heads, value_dim = out.shape[1:]
+    is_packed = inputs.cu_seqlens is not None
+    jobs = heads * (packing["count"] + is_packed)
+    key_dim, state = inputs.k.shape[-1], inputs.state
+    is_busy = state is not None and tokens == 1 and not is_packed and jobs >= 8 * plan.target.sm_count
+    has_rows = state is not None and state.strides[-1] == 1
+    tile = streaming_tile(key_dim, value_dim) if is_busy and has_rows else walking_tile(key_dim)
+    parts = ceil_div(value_dim, tile.columns)
+    share = key_dim * value_dim // parts // RUN * RUN if is_busy and state and _is_dense(state) else 0
 
     kernel = Kernel(
         "kda/recurrent.cuh",
         "kda::recurrent",
-        T=out.dtype,
-        **inputs.gate_options(),
-        **tile.options(key_dim, inputs.state),
-        kTokens=1 if tokens == 1 and inputs.cu_seqlens is None else STAGED_TOKENS,
+        **inputs.options(),
+        **tile.options(),
+        StateStrides=known_strides(state),
+        kPrefetches=share > 0,
+        kTokens=1 if tokens == 1 and not is_packed else STAGED_TOKENS,
     )
     plan.launch(
         kernel,
-        grid=jobs * slices,
+        grid=jobs * parts,
         block=tile.threads,
-        q=inputs.q,
-        k=inputs.k,
+        inputs=inputs.fields(),
         v=inputs.v,
-        g=inputs.g if inputs.has_channel_gates else inputs.g[..., None],
-        beta=inputs.beta,
         o=out,
-        state=inputs.state or Tensor.absent(4, F32),
-        activations=inputs.activations(),
+        state=state or Tensor.absent(4, F32),
         packing=packing,
-        slices=divisor(slices),
+        parts=divisor(parts),
         heads=divisor(heads),
-        group=divisor(heads // key_heads),
         value_dim=value_dim,
+        share=share,
+        lead=LEAD_FLOATS * plan.target.sm_count // share if share else 0,
     )
 
 
-def _pitch(state: Tensor | None) -> int:
-    """The distance between a state's rows if a lane can move its columns in one access, and else 0."""
-    if state is None or not state.is_vectorized() or state.shape[-1] % LANE_COLUMNS:
-        return 0
-    return state.strides[-2] if abs(state.strides[-2]) <= MAX_INT else 0
+def known_strides(state: Tensor | None) -> str:
+    """The type KnownStrides. It has the strides if a lane can move a run of columns, or of keys, at once."""
+    strides: Shape = (0, 0)
+    if state is None:
+        strides = (RUN, 1)  # Any constants spare the arithmetic for addresses that are never used.
+    elif any(state.is_vectorized(axis) and state.shape[axis] % RUN == 0 for axis in (2, 3)):
+        strides = state.strides[2:] if max(map(abs, state.strides[2:])) <= MAX_INT else strides
+    return "kda::KnownStrides<{}, {}>".format(*strides)
+
+
+def _is_dense(state: Tensor) -> bool:
+    """Whether it is one aligned run of memory, with either keys or columns first."""
+    return any(x.can_reshape(-1) and x.reshape(-1).is_vectorized() for x in (state, state.swapaxes()))

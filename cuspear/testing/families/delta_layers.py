@@ -63,6 +63,7 @@ def cases() -> Iterator[Case]:
     kimi, qwen = Layout(2, 2, 128, low_rank_gates=True), Layout(4, 2, 128, low_rank_gates=False)
     yield _case(kimi, (1, 1), launches=1)
     yield _case(kimi, (3, 1), lower_bound=-5.0, launches=1)
+    yield _case(kimi, (7, 1))  # Enough for 2 SMs to project the gates in a launch of their own.
     yield _case(Layout(1, 1, 64, low_rank_gates=True), (2, 1), dtype=F32, launches=1)
     yield _case(qwen, (3, 1), launches=1)
     yield _case(kimi, (2, 70), lower_bound=-5.0, stateful=False)

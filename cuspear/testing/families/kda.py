@@ -16,6 +16,7 @@ from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
 from cuspear.testing.families import delta_layers
 
 PACKING = (0, 0, 5, 69, 69, 85, 230, 231)  # Of 240 tokens, so some are left over.
+SHORT_PACKING = (0, *itertools.accumulate([3, 0, 16, 17, 1, 0, 0, 9] * 5))
 LOWER_BOUND = -5.0
 # Tensor cores take their operands in 16 bits, so the chunked kernels round more than once.
 CHUNKED_TOLERANCE, RMS_TOLERANCE = 0.015, 0.005
@@ -39,6 +40,7 @@ class Problem:
     head_gates: bool = False  # Gated DeltaNet.
     repeated_keys: bool = False
     stateful: bool = False
+    values_first: bool = False  # The state lies in memory as FLA's layer keeps it.
     packing: Sequence[int] = ()
 
     @property
@@ -49,6 +51,7 @@ class Problem:
             "repeated keys": self.repeated_keys,
             "packed": bool(self.packing),
             "with state": self.stateful,
+            "values first": self.values_first,
         }
         size = f"{self.batch}x{self.tokens}x{self.heads}x{self.key_dim}x{self.value_dim}"
         title = f"kda {self.dtype} {size}, {self.gate} {'gate' if self._is_raw else 'decay'}"
@@ -80,7 +83,8 @@ class Problem:
             drawn["k"] = draw.exactly(np.broadcast_to(key, keys), self.dtype)
             drawn["beta"] = draw.uniform((*rows, self.heads), self.dtype, 0.9, 1.0)
         if self.stateful:
-            drawn["state"] = draw.normal((self.sequences, self.heads, self.key_dim, self.value_dim), F32, 0.2)
+            cells = (self.key_dim, self.value_dim)[:: -1 if self.values_first else 1]
+            drawn["state"] = draw.normal((self.sequences, self.heads, *cells), F32, 0.2)
         if self.packing:
             drawn["cu_seqlens"] = draw.exactly(self.packing, I32)
         return drawn
@@ -89,8 +93,9 @@ class Problem:
         """On the kernel that `method` names, or on the one that the plan chooses."""
 
         def run(**arrays: Array) -> Outputs:
+            views = {"state": arrays["state"].swapaxes(2, 3)} if self.values_first else {}
             with pinned(kda=method) if method else contextlib.nullcontext():
-                o = kda(**arrays, **self.options)
+                o = kda(**arrays | views, **self.options)
             return {"o": o, "state": arrays["state"]} if self.stateful else {"o": o}
 
         name = f"{self.name}, {method}" if method else self.name
@@ -140,35 +145,43 @@ def _cases() -> Iterator[Case]:
         replace(narrow, stateful=True),
         replace(narrow, gate=SOFTPLUS, value_dim=128, dtype=F16, stateful=True),
         replace(narrow, key_dim=128, stateful=True),
+        replace(narrow, key_dim=128, stateful=True, values_first=True),
+        replace(narrow, key_dim=96, value_dim=176, stateful=True),
+        replace(narrow, key_dim=24, value_dim=16, stateful=True),
+        Problem(1, 50, 2, key_dim=256, value_dim=80, stateful=True),
+        replace(gated_deltanet, tokens=40, key_dim=168, value_dim=48),
+        Problem(1, 240, 2, key_dim=64, value_dim=32, packing=SHORT_PACKING, stateful=True),
     ]
     for problem, method in itertools.product(on_both, (CHUNKED, RECURRENT)):
         yield problem.case(method)
     yield Problem(70, 1, 3, stateful=True).case()
+    yield Problem(9, 1, 2, key_dim=256, value_dim=132, stateful=True).case()
+    yield Problem(9, 1, 2, key_dim=64, value_dim=64, stateful=True).case()
+    yield Problem(9, 1, 2, key_dim=100, value_dim=70, stateful=True, values_first=True).case()
     yield Problem(2, 40, 2, SOFTPLUS, dtype=F32, stateful=True).case()
     yield Problem(2, 19, 3, GIVEN, key_dim=21, value_dim=37, dtype=F32, stateful=True).case()
     yield Problem(1, 19, 2, key_dim=256, value_dim=200, stateful=True).case(RECURRENT)
 
 
-def benchmark(problem: Problem) -> Benchmark:
-    """`problem`, checked on its first and last heads."""
-    outer = slice(None, None, problem.heads - 1)
+def outer_heads(inputs: Inputs, outputs: Outputs) -> tuple[Inputs, Outputs]:
+    """The first and the last head of each array."""
+    axes = dict.fromkeys(["A_log", "dA_log", "dt_bias", "ddt_bias"], 0) | {"state": 1}
+    outer = slice(None, None, inputs["v"].shape[2] - 1)
 
-    def outer_heads(arrays: dict[str, Array]) -> dict[str, Array]:
-        axes = {"A_log": 0, "dt_bias": 0, "state": 1}
+    def cut(arrays: dict[str, Array]) -> dict[str, Array]:
         return {
             name: array if name == "cu_seqlens" else array[(slice(None),) * axes.get(name, 2) + (outer,)]
             for name, array in arrays.items()
         }
 
+    return cut(inputs), cut(outputs)
+
+
+def benchmark(problem: Problem) -> Benchmark:
     tokens, cells = problem.batch * problem.tokens * problem.heads, problem.key_dim * problem.value_dim
     streamed = tokens * (3 * problem.key_dim + 2 * problem.value_dim + 1) * problem.dtype.itemsize
     kept = 2 * problem.sequences * problem.heads * cells * F32.itemsize if problem.stateful else 0
-    return Benchmark(
-        problem.case(),
-        lambda inputs, outputs: (outer_heads(inputs), outer_heads(outputs)),
-        nbytes=streamed + kept,
-        flops=6 * tokens * cells,
-    )
+    return Benchmark(problem.case(), outer_heads, nbytes=streamed + kept, flops=6 * tokens * cells)
 
 
 PREFILL = [

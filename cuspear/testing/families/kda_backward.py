@@ -10,7 +10,16 @@ from cuspear.kernels.kda import CHUNKED, RECURRENT
 from cuspear.ops.kda_backward import kda_vjp
 from cuspear.runtime.target import pinned
 from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
-from cuspear.testing.families.kda import GIVEN, NO_DECAY, PACKING, SOFTPLUS, STEEP, Problem
+from cuspear.testing.families.kda import (
+    GIVEN,
+    NO_DECAY,
+    PACKING,
+    SHORT_PACKING,
+    SOFTPLUS,
+    STEEP,
+    Problem,
+    outer_heads,
+)
 
 CHUNKED_TOLERANCE, RMS_TOLERANCE = 0.02, 0.008
 
@@ -55,29 +64,27 @@ def _cases() -> Iterator[Case]:
         yield case(problem, method)
     yield case(Problem(3, 1, 2, stateful=True))
     yield case(Problem(1, 600, 2, stateful=True))
+    for length in 17, 63, 65, 129:
+        yield case(Problem(2, length, 2, stateful=True))
     yield case(Problem(2, 130, 2, GIVEN, stateful=True))
     yield case(Problem(1, 65, 6, SOFTPLUS, key_heads=2, value_dim=64, stateful=True))
     yield case(narrow)
+    yield case(replace(narrow, key_dim=96, value_dim=176))
+    yield case(replace(narrow, key_dim=24, value_dim=16))
+    yield case(Problem(1, 70, 2, key_dim=256, value_dim=80, stateful=True))
+    yield case(replace(gated_deltanet, key_dim=168, value_dim=48))
+    yield case(Problem(1, 240, 2, value_dim=32, packing=SHORT_PACKING, stateful=True))
     yield case(replace(narrow, gate=SOFTPLUS, value_dim=128, dtype=F16))
     yield case(Problem(2, 70, 2, SOFTPLUS, key_heads=1, key_dim=21, value_dim=37, dtype=F32, stateful=True))
     yield case(Problem(1, 19, 2, key_dim=256, value_dim=200, stateful=True), RECURRENT)
 
 
 def benchmark(problem: Problem) -> Benchmark:
-    """The pullback alone, checked on its first and last heads."""
-    outer = slice(None, None, problem.heads - 1)
-
-    def outer_heads(arrays: dict[str, Array]) -> dict[str, Array]:
-        axes = dict.fromkeys(["A_log", "dA_log", "dt_bias", "ddt_bias"], 0)
-        return {
-            name: array if name == "cu_seqlens" else array[(slice(None),) * axes.get(name, 2) + (outer,)]
-            for name, array in arrays.items()
-        }
-
+    """The pullback alone."""
     tokens = problem.batch * problem.tokens * problem.heads
     return Benchmark(
         case(problem),
-        lambda inputs, outputs: (outer_heads(inputs), outer_heads(outputs)),
+        outer_heads,
         nbytes=tokens * (6 * problem.key_dim + 3 * problem.value_dim + 2) * problem.dtype.itemsize,
         flops=12 * tokens * problem.key_dim * problem.value_dim,
         timed=lambda **inputs: pullback_call(problem, **inputs),
