@@ -25,8 +25,9 @@ struct RecurrentArgs {
     int share, lead;
 };
 
+// With the state's values first, ptxas would spill to fit three blocks on an SM unless told that one will do.
 template <class C>
-__global__ void __launch_bounds__(kWarpSize* C::kWarps)
+__global__ void __launch_bounds__(kWarpSize* C::kWarps, C::StateStrides::kKey == 1 && C::kTokens > 1)
     recurrent(const __grid_constant__ RecurrentArgs<C> args) {
     using T = typename C::T;
     using Tile = StateTile<C>;
@@ -63,6 +64,7 @@ __global__ void __launch_bounds__(kWarpSize* C::kWarps)
     tile.template load<typename C::StateStrides>(state, args.state.stride, columns);
     if (const u32 later = blockIdx.x + args.lead; C::kPrefetches && threadIdx.x == 0 && later < gridDim.x)
         ptx::prefetch_range_to_l2(args.state.data + i64(later) * args.share, args.share * sizeof(float));
+    __syncwarp();  // Else ptxas can put off a load of the state until the small ones have come.
     stream.for_each([&](const auto& staged, int token) {
         float results[Tile::kRun];
         tile.step(results, staged, args.inputs.activations);
