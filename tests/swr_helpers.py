@@ -1,17 +1,7 @@
 """What the tests of the recurrence share."""
 
 import numpy as np
-from array_helpers import (  # noqa: F401
-    Guarded,
-    assert_close,
-    assert_same,
-    fetch,
-    numerical_gradient,
-    overwrite,
-    put,
-    strided,
-)
-from conftest import large_gpu  # noqa: F401
+from array_helpers import fetch, put
 
 from cuspear.dtypes import F32, F64
 
