@@ -47,8 +47,8 @@ struct OneSide {
 
         const Divisor& splits = args.sweep.side.splits;
         block.for_each_step([&](int number, int stage) {
-            if (number < job.top_step) add_dq(number + splits.value, stage ^ 1);
             take_step(number, stage);
+            if (number < job.top_step) add_dq(number + splits.value, stage ^ 1);
         });
         if (C::kAddsQueries && job.has_steps()) {
             const int last = splits.quotient(job.top_step - job.bottom_step);
@@ -77,8 +77,13 @@ struct OneSide {
             Block::Products::template wait<C::kFindsScored>(p);
         }
         block.score(p, number);
+        if (has_peaks(stage)) {  // The peak is a rounded score, so this must not fuse with the scale.
+            for_each_pair(stage, [&](int strip, int i, const Statistics& query) {
+                p[strip][i] = __fsub_rn(p[strip][i], query.peak);
+            });
+        }
         for_each_pair(stage, [&](int strip, int i, const Statistics& query) {
-            p[strip][i] = query.weight(p[strip][i], args.sweep.rate);
+            p[strip][i] = ptx::exp2(fmaf(p[strip][i], args.sweep.rate, query.offset));
         });
         if constexpr (C::kFindsScored) {
             if constexpr (C::kUsesWgmma) {
@@ -95,6 +100,16 @@ struct OneSide {
         }
         if constexpr (C::kFindsValued) block.add_weighted(d_valued, p, 1, stage);
         if constexpr (C::kFindsScored) block.add_weighted(d_scored, ds, 0, stage);
+    }
+
+    // Whether any of the warp's queries has one, which is rare with 16-bit types.
+    INLINE bool has_peaks(int stage) const {
+        bool has = false;
+        UNROLLED_FOR (int first = 0; first < C::kColumns && C::kIsKeySide; first += kWarpSize)
+            has |= shared.statistics[stage][min(first + ptx::lane(), C::kColumns - 1)].peak != 0.f;
+        UNROLLED_FOR (int i = 0; i < 2 * kStrips && !C::kIsKeySide; i++)
+            has |= of_rows[i / 2][i % 2].peak != 0.f;
+        return __any_sync(kWholeWarp, has);
     }
 
     // Calls visit(strip, i, statistics) for each accumulator, with those of its query.

@@ -1,7 +1,7 @@
 // dq from the key side's sweep, added to its sums in any order. For 16-bit types.
 //
 // The warps leave ds' in shared memory. A step later, after the barrier that the sweep has anyway, they
-// multiply ds by k, each for some of the channels.
+// multiply ds by k, each for 16 channels.
 #pragma once
 #include "attention/backward/gradient.cuh"
 #include "common/shared_tile.cuh"
@@ -13,7 +13,7 @@ namespace cuspear::attention::backward {
 template <class C, class Block>
 struct QueryAdder {
     using T = typename C::T;
-    static_assert(C::kWarps % 4 == 0 && C::kWarps <= 8 && C::kDim <= 16 * C::kWarps);
+    static_assert(C::kDim <= 16 * C::kWarps);
     SharedTile<T, C::kRows, C::kColumns> ds[2];
 
     INLINE void share(const Block& block, const typename Block::Scores& strips, int stage) {
@@ -25,35 +25,27 @@ struct QueryAdder {
         }
     }
 
-    // Each set of four warps takes every kSets-th step, since wider products read less shared memory.
     INLINE void add(const Block& block, const Gradient<T>& dq, int number, int stage) const {
-        constexpr int kStrips = C::kColumns / kStripRows, kSets = C::kWarps / 4;
-        const int warp = ptx::warp(), first_channel = warp % 4 * 16 * kSets;
-        if (warp / 4 != stage % kSets) return;
-        if (C::kDim < 16 * C::kWarps && first_channel >= C::kDim) return;
-        float sums[kStrips][kSets][8] = {};
+        constexpr int kStrips = C::kColumns / kStripRows;
+        const int channel = 16 * ptx::warp();
+        if (C::kDim < 16 * C::kWarps && channel >= C::kDim) return;
+        float sums[kStrips][8] = {};
         UNROLLED_FOR (int slice = 0; slice < C::kRows / 16; slice++) {
             u32 a[kStrips][4], b[4];
             UNROLLED_FOR (int i = 0; i < kStrips; i++)
                 ds[stage].template load_a<true>(a[i], i * kStripRows, slice);
-            UNROLLED_FOR (int j = 0; j < kSets; j++) {
-                block.shared.rows[0].template load_b<true>(b, first_channel + 16 * j, slice);
-                UNROLLED_FOR (int i = 0; i < kStrips; i++) {
-                    ptx::mma<T>(sums[i][j], a[i], b[0], b[1]);
-                    ptx::mma<T>(sums[i][j] + 4, a[i], b[2], b[3]);
-                }
+            block.shared.rows[0].template load_b<true>(b, channel, slice);
+            UNROLLED_FOR (int i = 0; i < kStrips; i++) {
+                ptx::mma<T>(sums[i], a[i], b[0], b[1]);
+                ptx::mma<T>(sums[i] + 4, a[i], b[2], b[3]);
             }
         }
         const Step step = block.step(number);
-        float* first = dq.strip_sums(block.job, step.head, 0, step.first_column) + first_channel * kStripRows;
+        float* first = dq.strip_sums(block.job, step.head, 0, step.first_column) + channel * kStripRows;
         UNROLLED_FOR (int i = 0; i < kStrips; i++) {
             if (step.first_column + i * kStripRows >= block.job.columns) break;
-            UNROLLED_FOR (int j = 0; j < kSets; j++) {
-                if (C::kDim % (16 * kSets) && first_channel + 16 * j >= C::kDim) break;
-                float* target = first + (i * C::kDim + 16 * j) * kStripRows;
-                for_each_run<8>(
-                    [&](int k, int place) { ptx::add_run<kSumRun>(target + place, sums[i][j] + k); });
-            }
+            float* target = first + i * C::kDim * kStripRows;
+            for_each_run<8>([&](int j, int place) { ptx::add_run<kSumRun>(target + place, sums[i] + j); });
         }
     }
 };

@@ -18,10 +18,6 @@ constexpr int kStripRows = 16;
 // Of one query: p = 2^(rate (score - peak) + offset). The peak is 0 where offset alone is accurate enough.
 struct alignas(16) Statistics {
     float offset, delta, peak, unused;
-
-    INLINE float weight(float score, float rate) const {
-        return ptx::exp2(fmaf(__fsub_rn(score, peak), rate, offset));
-    }
 };
 
 // Rows and columns count from the first of their sequence. Step n covers tile n / group of the columns, for

@@ -207,6 +207,7 @@ class _Backward:
             score=call.score.fields,
             jobs=side.jobs,
             is_ordered=is_ordered,
+            reports_every_step=side.has_short_jobs,
             rate=call.rate,
         )
 

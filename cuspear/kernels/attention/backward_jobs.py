@@ -120,6 +120,11 @@ class Side:
         )
 
     @property
+    def has_short_jobs(self) -> bool:
+        """Whether a split job has fewer steps than a series has jobs, so that their turns set the pace."""
+        return self.splits > 1 and self._steps // self.splits < self._tiles // self._sequences
+
+    @property
     def _steps(self) -> int:
         return ceil_div(self.columns_met, self.tile.columns) * self.group
 

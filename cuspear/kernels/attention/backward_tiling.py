@@ -13,7 +13,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int = 4
-    holds_valued: bool = False  # In registers, which leaves shared memory for ds.
+    holds_valued: bool = False  # In registers, which spares shared memory and reads of it.
     uses_wgmma: bool = False
 
     @property
@@ -28,9 +28,13 @@ PREPARE_TILE = Tile(64, 16)
 # Two strips for each warp halve the reads of shared memory. The more keys, the fewer additions to dq.
 HALF_TILES = {
     "qkv": {64: Tile(128, 32), 128: Tile(128, 32, warps=8, holds_valued=True)},
-    "kv": {64: Tile(128, 32), 128: Tile(64, 32)},
-    "q": {64: Tile(128, 32), 128: Tile(64, 64), 256: Tile(64, 16)},
-    "k": {256: Tile(64, 16)},
+    "kv": {64: Tile(128, 32), 128: Tile(64, 32, holds_valued=True)},
+    "q": {
+        64: Tile(128, 32, holds_valued=True),
+        128: Tile(64, 64, holds_valued=True),
+        256: Tile(64, 32, holds_valued=True),
+    },
+    "k": {192: Tile(64, 32, holds_valued=True), 256: Tile(64, 16, holds_valued=True)},
     "v": {256: Tile(64, 32)},
 }
 FLOAT_TILES = {64: Tile(64, 32), 128: Tile(64, 16), 256: Tile(32, 8, warps=2)}

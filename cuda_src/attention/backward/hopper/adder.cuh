@@ -33,7 +33,6 @@ struct Adder {
 
   private:
     static constexpr int kStripFloats = kStripRows * C::kDim;
-    static constexpr u32 kStepsPerRelease = 2;  // A release takes half a step's time, and keeps L2 busy.
 
     // One step's strips of the sums.
     struct Strips {
@@ -93,8 +92,10 @@ struct Adder {
             ptx::tma_store_wait<0>();
             const bool adds_more = number - splits >= last_added;
             if (adds_more) lent.arrive();
-            if (args.is_ordered &&
-                (!adds_more || args.side.splits.quotient(number) % kStepsPerRelease == 0)) {
+            // A release takes half a step's time, and keeps L2 busy.
+            const bool can_wait =
+                adds_more && !args.reports_every_step && args.side.splits.quotient(number) % 2;
+            if (args.is_ordered && !can_wait) {
                 ptx::wait_until_stored();
                 ptx::fence_global_for_async();
                 ptx::publish_count(progress, adds_more ? ~u32(number) : kAllAdded);

@@ -15,6 +15,7 @@ struct HopperArgs {
     Side side;
     typename C::Score score;
     int jobs, is_ordered;
+    int reports_every_step;  // Of its progress, and not every other.
     float rate;
 };
 
