@@ -14,22 +14,7 @@ INLINE float lane_sum(float value) {
 }
 
 // Over kThreads neighbouring threads, a power of two. More than a warp must be the whole block.
-template <int kThreads>
-INLINE float group_sum(float value) {
-    if constexpr (kThreads <= kWarpSize) {
-        return lane_sum<kThreads>(value);
-    } else {
-        constexpr int kWarps = kThreads / kWarpSize;
-        __shared__ float sums[kWarps];
-        value = lane_sum<kWarpSize>(value);
-        __syncthreads();  // An earlier sum may still be being read.
-        if (threadIdx.x % kWarpSize == 0) sums[threadIdx.x / kWarpSize] = value;
-        __syncthreads();
-        return lane_sum<kWarps>(sums[threadIdx.x % kWarps]);
-    }
-}
-
-// Several such sums in place, for the barriers of one.
+// Each of `values` becomes its own sum.
 template <int kThreads, int N>
 INLINE void group_sums(float (&values)[N]) {
     UNROLLED_FOR (float& value : values)
@@ -44,6 +29,13 @@ INLINE void group_sums(float (&values)[N]) {
         __syncthreads();
         UNROLLED_FOR (int i = 0; i < N; i++) values[i] = lane_sum<kWarps>(sums[i][threadIdx.x % kWarps]);
     }
+}
+
+template <int kThreads>
+INLINE float group_sum(float value) {
+    float values[] = {value};
+    group_sums<kThreads>(values);
+    return values[0];
 }
 
 }  // namespace cuspear

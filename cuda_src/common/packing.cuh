@@ -39,11 +39,11 @@ struct Packing {
 
     // The same for a whole warp that wants one slot. Each step tries 32 sequences, and not one.
     template <class FirstSlot>
-    INLINE int find_by_warp(int slot, FirstSlot first_slot) const {
+    INLINE int find_by_warp(int slot, FirstSlot first_slot, int lane = threadIdx.x % kWarpSize) const {
         int sequence = 0;
         for (int last = count; sequence < last;) {
             const int stride = ceil_div(last - sequence, kWarpSize);
-            const int tried = sequence + (threadIdx.x % kWarpSize + 1) * stride;
+            const int tried = sequence + (lane + 1) * stride;
             sequence +=
                 stride * __popc(__ballot_sync(kWholeWarp, tried <= last && first_slot(tried) <= slot));
             last = min(last, sequence + stride - 1);

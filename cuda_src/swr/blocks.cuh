@@ -75,19 +75,10 @@ struct Sequences {
     }
 
   private:
-    // Packing::find with fewer loads in a row, for a thread block of any shape: the lanes try 32 sequences at
-    // a time for the least of their slots, and each walks on from there.
+    // The warp finds the least of its slots together, and each lane walks on from there.
     template <class FirstSlot>
     INLINE int find_by_warp(int slot, FirstSlot first_slot) const {
-        const int least = __reduce_min_sync(kWholeWarp, slot);
-        int sequence = 0;
-        for (int last = packing.count; sequence < last;) {
-            const int stride = ceil_div(last - sequence, kWarpSize),
-                      tried = sequence + (lane_of_patch() + 1) * stride;
-            sequence +=
-                stride * __popc(__ballot_sync(kWholeWarp, tried <= last && first_slot(tried) <= least));
-            last = min(last, sequence + stride - 1);
-        }
+        int sequence = packing.find_by_warp(__reduce_min_sync(kWholeWarp, slot), first_slot, lane_of_patch());
 #pragma unroll 1
         while (sequence < packing.count && first_slot(sequence + 1) <= slot) sequence++;
         return sequence;
