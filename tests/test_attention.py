@@ -251,11 +251,12 @@ def test_the_cpu_needs_memory_that_is_linear_in_length():
     ],
     ids=str,
 )
-def test_the_error_is_at_most_twice_that_of_pytorch(place, size, dtype, is_causal):
+@pytest.mark.parametrize("seed", range(4))
+def test_the_error_is_at_most_twice_that_of_pytorch(place, size, dtype, is_causal, seed):
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch was built without CUDA")
-    arrays = [place.put(x) for x in random_qkv(*size, dtype=dtype)]
+    arrays = [place.put(x) for x in random_qkv(*size, dtype=dtype, seed=seed)]
     tensors = [torch.from_dlpack(x) for x in arrays]
     options = {"is_causal": is_causal, "enable_gqa": size[1] != size[2]}
     sdpa = torch.nn.functional.scaled_dot_product_attention

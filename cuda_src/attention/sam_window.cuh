@@ -52,7 +52,7 @@ struct SamWindow {
     };
     struct Sums {
         float by_column[8];  // Laid out as the accumulators for one row of the window.
-        Softmax<false, kHalfLag> softmax;
+        Softmax<false> softmax;
         float o[C::kDim / 2] = {};
     };
 

@@ -9,13 +9,13 @@
 
 namespace cuspear::attention {
 
-constexpr int kHalfLag = 8;  // See below. It keeps the weights well inside the range of float16.
-
-// kExact gives float accuracy. Without it, weights are good enough to be rounded to 16 bits, and faster.
-// Weights may grow to 2^kLag before the peak follows, so that most tiles need no shuffle and no rescaling.
+// kExact gives float accuracy. Without it, weights are good enough to be rounded to 16 bits, and faster: the
+// peak lags behind the highest score, so that most tiles need no shuffle and no rescaling. It follows once a
+// weight outweighs all that its lane has summed. A weight that dominates its row is then exactly 1, and
+// rounding it to 16 bits does not double the result's error.
 //
 // Scores are laid out as accumulators, and row r's are s + shift[r].
-template <bool kExact, int kLag>
+template <bool kExact>
 struct Softmax {
     float peak[2] = {-kInfinity, -kInfinity};
     float sum[2] = {};  // Over this lane's columns.
@@ -24,7 +24,7 @@ struct Softmax {
     // Turns a tile's scores into weights, by the three steps below.
     template <int N>
     INLINE void update(float (&s)[N], const float (&shift)[2], float rate) {
-        has_followed = kLag == 0 || __any_sync(kWholeWarp, lags_behind(s, shift, rate));
+        has_followed = kExact || __any_sync(kWholeWarp, lags_behind(s, shift, rate));
         if (has_followed) follow(s, shift, rate);
         exponentiate(s, rate);
     }
@@ -44,8 +44,8 @@ struct Softmax {
     INLINE void follow(float (&s)[N], const float (&shift)[2], float rate) {
         float subtracted[2];
         UNROLLED_FOR (int r = 0; r < 2; r++) {
-            const float old_peak = peak[r], highest = quad_max(lane_max(s, r)) + shift[r];
-            if (outgrows(highest, r, rate)) peak[r] = highest;
+            const float old_peak = peak[r], highest = lane_max(s, r) + shift[r];
+            peak[r] = quad_max(outgrows(highest, r, rate) ? highest : old_peak);
             const float finite_peak = peak[r] == -kInfinity ? 0.f : peak[r];
             rescale[r] = ptx::exp2((old_peak - finite_peak) * rate);
             sum[r] *= rescale[r];
@@ -83,10 +83,14 @@ struct Softmax {
     // One multiply-add gives the exponent, as rate * s + offset. The offset is rounded, so it must be small:
     // beyond this the peak is subtracted first.
     static constexpr float kLargestOffset = 256.f;
+    static constexpr float kLargestLag = 8.f;  // Weights of 2^8 are well inside the range of float16.
     float offset[2];
     bool has_followed;
 
-    INLINE bool outgrows(float score, int r, float rate) const { return (score - peak[r]) * rate > kLag; }
+    INLINE bool outgrows(float score, int r, float rate) const {
+        const float lag = kExact ? 0.f : fminf(fmaxf(ptx::log2(sum[r]), 0.f), kLargestLag);
+        return (score - peak[r]) * rate > lag;
+    }
 
     template <int N>
     static INLINE float lane_max(const float (&s)[N], int r) {

@@ -34,7 +34,7 @@ struct Strip {
     const int first_row;     // In the tile.
     const Keys seen_by_all;  // A tile within these needs no mask.
     StripScores<C> scores;
-    Softmax<!kIsHalf<T>, kIsHalf<T> ? kHalfLag : 0> softmax;
+    Softmax<!kIsHalf<T>> softmax;
     float o[C::kDim / 2] = {};
 
     INLINE Strip(const Problem<C>& problem, const Job& job, int first_row, void* scratch)

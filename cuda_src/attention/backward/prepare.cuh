@@ -49,7 +49,7 @@ INLINE float quad_dot(const T* a, const T* b, int dim) {
 
 template <class Block>
 INLINE void find_peaks(Statistics (&queries)[2], const Block& block) {
-    Softmax<true, 0> softmax;
+    Softmax<true> softmax;
     block.for_each_step([&](int number, int stage) {
         typename Block::Scores s = {};
         block.add_dots(s, 0, stage);
