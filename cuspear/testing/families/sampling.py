@@ -1,12 +1,13 @@
 """Cases for drawing tokens. The noise is the same on every device, so the tokens must be equal."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from cuspear.dtypes import BF16, F16, F32, I32, Array, DType
 from cuspear.ops.sampling import SEED_TYPE, Sampler, draw_tokens
-from cuspear.testing.case import Case, Draw, Family, Inputs, Outputs
+from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
 
 CAPACITY = 3
 NAN, INF = np.nan, np.inf
@@ -57,6 +58,19 @@ def _odd(**options: Any) -> Case:
     return _case("of NaN and inf", lambda draw: draw.exactly(ODD_ROWS, F32), rows, options, faults=faults)
 
 
+def _benchmark(rows: int, **options: Any) -> Benchmark:
+    """One draw from Llama 3's vocabulary."""
+    vocab_size = 128256
+    sampler = Sampler.checked(vocab_size, **options)
+    case = replace(
+        _random(BF16, rows, vocab_size, **options),
+        run=lambda logits, **arrays: {"ids": draw_tokens(logits, sampler, **arrays)},
+    )
+    return Benchmark(case, lambda *whole: whole)
+
+
+WARM = {"temperature": 1.0}
+
 FAMILY = Family(
     "sampling",
     [
@@ -76,5 +90,10 @@ FAMILY = Family(
         _odd(temperature=1.0),
         _odd(temperature=1.0, top_k=4, top_p=0.9),
         _odd(temperature=1e-30, top_k=3, top_p=1e-50),
+    ],
+    [
+        _benchmark(rows, **options)
+        for options in ({}, WARM, WARM | {"top_k": 50}, WARM | {"top_p": 0.9})
+        for rows in (1, 32)
     ],
 )
