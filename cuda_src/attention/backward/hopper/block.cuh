@@ -76,7 +76,7 @@ struct HopperBlock {
     ThreadRing<2> statistics_ring;
     PairRing ds_ring;                          // Every consumer warp arrives at both of its barriers.
     ptx::Barrier dq_lent[kConsumers];          // The adder arrives, and any sums that it fetches land.
-    ptx::Barrier dq_returned[kConsumers];      // Each warp of the consumer arrives.
+    ptx::Barrier dq_returned[kConsumers];      // Each thread of the consumer arrives.
     ptx::Barrier ragged_keys, ragged_queries;  // A loader arrives, and tiles land that it must clean.
 
     // By one warp.
@@ -84,7 +84,7 @@ struct HopperBlock {
         if (ptx::lane() < 2) {
             (ptx::lane() ? ragged_keys : ragged_queries).init(1);
             dq_lent[ptx::lane()].init(1);
-            dq_returned[ptx::lane()].init(4);
+            dq_returned[ptx::lane()].init(ptx::kWarpgroupSize);
         }
         ticket_ring.init(kConsumerWarps + kConsumers + 1);
         key_ring.init(kConsumerWarps);

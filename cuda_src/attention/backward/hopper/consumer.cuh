@@ -192,8 +192,7 @@ struct Consumer {
             if (inherits) add_sums(dq, strip);
             args.dq.store_result(job, step.head, first_query, job.columns, Block::first_dq_channel(me), dq);
         }
-        __syncwarp();
-        if (ptx::lane() == 0) block.dq_returned[me].arrive();
+        block.dq_returned[me].arrive();
     }
 };
 
