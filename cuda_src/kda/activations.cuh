@@ -50,11 +50,6 @@ struct Activations {
     INLINE HeadGate<typename C::GateForm> gate(int head) const {
         return {A_log ? ptx::exp2(kLog2E * convert<float>(*A_log.at(head))) : 1.f, lower_bound};
     }
-    // The same in two steps, for a kernel that has more to load before it waits.
-    INLINE float load_A_log(int head) const { return A_log ? convert<float>(*A_log.at(head)) : 0.f; }
-    INLINE HeadGate<typename C::GateForm> gate_of(float loaded) const {
-        return {ptx::exp2(kLog2E * loaded), lower_bound};
-    }
     // Channels past the last have its bias.
     INLINE float bias(int head, int channel) const {
         return dt_bias ? convert<float>(*dt_bias.at(head, min(channel, C::kKeyDim - 1))) : 0.f;

@@ -64,7 +64,6 @@ __global__ void __launch_bounds__(kWarpSize* C::kWarps, C::StateStrides::kKey ==
     tile.template load<typename C::StateStrides>(state, args.state.stride, columns);
     if (const u32 later = blockIdx.x + args.lead; C::kPrefetches && threadIdx.x == 0 && later < gridDim.x)
         ptx::prefetch_range_to_l2(args.state.data + i64(later) * args.share, args.share * sizeof(float));
-    __syncwarp();  // Else ptxas can put off a load of the state until the small ones have come.
     stream.for_each([&](const auto& staged, int token) {
         float results[Tile::kRun];
         tile.step(results, staged, args.inputs.activations);

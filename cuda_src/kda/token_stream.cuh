@@ -42,14 +42,13 @@ struct TokenStream {
         fetch(0);
         UNROLLED_FOR (int pass = 0; pass < kPasses; pass++)
             bias[pass] = inputs.activations.bias(head, key(pass));
-        A_log = inputs.activations.load_A_log(head);
     }
 
     // Calls step(staged token, its place in the batch row) for each in turn. By the whole thread block.
     template <class Step>
     INLINE void for_each(Step step) {
         __shared__ typename Tile::Token staged[kTokens];
-        const auto gate = inputs.activations.gate_of(A_log);
+        const auto gate = inputs.activations.gate(head);
         for (int first = 0; first < length; first += kTokens) {
             if (first > 0) __syncthreads();
             UNROLLED_FOR (int t = 0; t < kTokens; t++) stage(staged[t], fetched[t], gate);
@@ -79,7 +78,6 @@ struct TokenStream {
     const typename C::Gate* g[kPasses];
     const typename C::Beta* beta;
     int origin, direction, length;
-    float A_log;
     float bias[kPasses];
     Fetched fetched[kTokens];
 
