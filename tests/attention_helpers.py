@@ -1,7 +1,8 @@
 """What the tests of attention share: the formulas written out in float64, and small worked inputs."""
 
 import numpy as np
-from gemm_helpers import fetch, normal
+from array_helpers import fetch
+from gemm_helpers import normal
 
 from cuspear.dtypes import BF16, F64
 from cuspear.testing.families.attention import flash_tolerance

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from array_helpers import fetch
 from hypothesis import strategies as st
 
 import cuspear as cs
@@ -104,18 +105,7 @@ def normal(shape, dtype=BF16, seed=0, scale=1.0):
     return (scale * np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(dtype)
 
 
-def fetch(array):
-    """A NumPy copy in float64, which holds every value of the other types."""
-    return cs.asnumpy(array).astype(F64)
-
-
 def assert_exact(result, expected, dtype):
     """`result` has type `dtype`, and is `expected` rounded once."""
     assert result.dtype == dtype
     np.testing.assert_array_equal(fetch(result), np.asarray(expected).astype(dtype).astype(F64), strict=True)
-
-
-def assert_close(result, expected, tolerance):
-    """The largest error is within `tolerance` of the largest value."""
-    assert result.shape == expected.shape
-    assert np.abs(fetch(result) - expected).max() <= tolerance * np.abs(expected).max()

@@ -6,6 +6,7 @@ import tracemalloc
 import gemm_helpers
 import numpy as np
 import pytest
+from array_helpers import fetch
 from attention_helpers import (
     DIM,
     INF,
@@ -18,7 +19,7 @@ from attention_helpers import (
     formula,
     random_qkv,
 )
-from gemm_helpers import fetch, gpu_only, normal
+from gemm_helpers import gpu_only, normal
 from hypothesis import given, settings, strategies as st
 
 import cuspear as cs

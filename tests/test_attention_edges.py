@@ -3,6 +3,7 @@
 import gemm_helpers
 import numpy as np
 import pytest
+from array_helpers import fetch
 from attention_helpers import (
     DIM,
     INF,
@@ -14,7 +15,7 @@ from attention_helpers import (
     formula,
     random_qkv,
 )
-from gemm_helpers import LAYOUTS, fetch, gpu_only, normal
+from gemm_helpers import LAYOUTS, gpu_only, normal
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, I32

@@ -4,8 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
+from array_helpers import fetch
 from attention_helpers import assert_near, formula, rotated
-from gemm_helpers import fetch, gpu_only, normal
+from gemm_helpers import gpu_only, normal
 from hypothesis import given, settings, strategies as st
 
 import cuspear as cs

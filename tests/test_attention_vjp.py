@@ -5,8 +5,9 @@ import tracemalloc
 import gemm_helpers
 import numpy as np
 import pytest
+from array_helpers import fetch
 from attention_helpers import DIM, NAN, along_first, assert_near, assert_tokens, filled, formula, random_qkv
-from gemm_helpers import LAYOUTS, fetch, gpu_only, integers, normal
+from gemm_helpers import LAYOUTS, gpu_only, integers, normal
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, F64, I32

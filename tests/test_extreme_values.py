@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from array_helpers import overwrite
+from array_helpers import assert_close, fetch, overwrite
 from attention_helpers import along_first, assert_tokens, filled
-from gemm_helpers import assert_close, assert_exact, fetch, normal
+from gemm_helpers import assert_exact, normal
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64, I8, I32

@@ -7,6 +7,7 @@ from pathlib import Path
 import gemm_helpers
 import numpy as np
 import pytest
+from array_helpers import assert_close, fetch
 from gemm_helpers import (
     BACKENDS,
     LAYOUTS,
@@ -14,9 +15,7 @@ from gemm_helpers import (
     K,
     M,
     N,
-    assert_close,
     assert_exact,
-    fetch,
     gpu_only,
     integers,
     layouts,

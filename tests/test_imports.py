@@ -8,7 +8,7 @@ from toolchain import ROOT
 # A part may import those of earlier levels, and none of its own level but itself.
 LEVELS = [
     {"atomic", "display", "dtypes", "origin", "version"},
-    {"adamw_layout", "delta_layout"},
+    {"adamw_layout", "delta_layout", "phalanx_layout"},
     {"runtime", "reference"},
     {"kernels"},
     {"ops", "arrays", "state"},

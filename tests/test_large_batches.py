@@ -5,7 +5,8 @@ Each call takes one array, in all the roles that it can fill, and gives a row of
 
 import numpy as np
 import pytest
-from gemm_helpers import assert_close, gpu_only, normal
+from array_helpers import assert_close
+from gemm_helpers import gpu_only, normal
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, F64, compute_type

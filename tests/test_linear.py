@@ -5,20 +5,8 @@ import math
 import gemm_helpers
 import numpy as np
 import pytest
-from gemm_helpers import (
-    BACKENDS,
-    LAYOUTS,
-    RAGGED_SIZES,
-    K,
-    M,
-    N,
-    assert_close,
-    assert_exact,
-    fetch,
-    integers,
-    layouts,
-    normal,
-)
+from array_helpers import assert_close, fetch
+from gemm_helpers import BACKENDS, LAYOUTS, RAGGED_SIZES, K, M, N, assert_exact, integers, layouts, normal
 from hypothesis import given, strategies as st
 
 import cuspear as cs

@@ -19,7 +19,8 @@ from hypothesis import given, settings, strategies as st
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64
-from cuspear.ops.phalanx import Widths, mix, mix_vjp, project_and_mix
+from cuspear.ops.phalanx import mix, mix_vjp, project_and_mix
+from cuspear.phalanx_layout import Widths
 from cuspear.testing.case import ROUNDED_ONCE
 
 WIDTHS = Widths(heads=8, kv_heads=8, head_dim=16)

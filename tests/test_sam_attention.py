@@ -3,8 +3,9 @@
 import gemm_helpers
 import numpy as np
 import pytest
+from array_helpers import fetch
 from attention_helpers import DIM, along_first, assert_near, assert_tokens, filled, formula, random_qkv
-from gemm_helpers import LAYOUTS, fetch, normal
+from gemm_helpers import LAYOUTS, normal
 from hypothesis import given, settings, strategies as st
 
 import cuspear as cs

@@ -1,8 +1,6 @@
 """Plans for the middle of the Phalanx layer, which works on its packed projection."""
 
-import itertools
 from dataclasses import replace
-from typing import NamedTuple
 
 from cuspear.kernels.copy import empty_aligned
 from cuspear.kernels.divisor import divisor
@@ -10,6 +8,7 @@ from cuspear.kernels.linear import plan_linear
 from cuspear.kernels.scan import STEPS, Patch, Sequences, in_parts, streaming
 from cuspear.kernels.scan_step import is_step, plan_step
 from cuspear.kernels.tiles import WARPGROUP, panel_map
+from cuspear.phalanx_layout import Widths
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div
 from cuspear.runtime.target import HOPPER
@@ -23,25 +22,6 @@ ROOMY_MIX_BACKWARD = replace(MIX_BACKWARD, columns=16)  # Half the threads, each
 # The fused kernel's tile: 8 slots of tokens by 64 channels, in clusters of 2.
 FUSED_SLOTS, FUSED_CHANNELS, FUSED_CLUSTER = 8, 64, 2
 MIX_IN_COLUMNS = 640  # What fusing saves takes as long as projecting about this many more columns.
-
-
-class Widths(NamedTuple):
-    """The sizes of a packed projection. The gates come last, so that the wide slices stay aligned."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-
-    @property
-    def columns(self) -> dict[str, slice]:
-        """Where v, b, c and a lie in a row."""
-        shared = self.kv_heads * self.head_dim
-        edges = itertools.accumulate([0, self.heads * self.head_dim, shared, shared, self.heads])
-        return {name: slice(*pair) for name, pair in zip("vbca", itertools.pairwise(edges), strict=True)}
-
-    @property
-    def total(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim + self.heads
 
 
 def plan_mix(

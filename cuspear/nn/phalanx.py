@@ -12,8 +12,9 @@ from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.gradient import gradient_of
 from cuspear.ops.linear import linear_vjp
-from cuspear.ops.phalanx import Widths, mix_vjp, project_and_mix
+from cuspear.ops.phalanx import mix_vjp, project_and_mix
 from cuspear.ops.swr import check_passes, swr_state
+from cuspear.phalanx_layout import Widths
 from cuspear.runtime import memory
 from cuspear.state import State
 

@@ -6,12 +6,13 @@ Their errors carry the layer's name, since that is what the user called.
 from collections.abc import Callable
 
 from cuspear.dtypes import Array
-from cuspear.kernels.phalanx import Widths, plan_mix, plan_mix_backward, plan_project_and_mix
+from cuspear.kernels.phalanx import plan_mix, plan_mix_backward, plan_project_and_mix
 from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import Op
 from cuspear.ops.gradient import gradient_of
 from cuspear.ops.swr import check_passes, check_state, state_arrays
+from cuspear.phalanx_layout import Widths
 from cuspear.reference import phalanx as reference
 from cuspear.state import State
 

@@ -4,27 +4,13 @@ v, b, c and a are column ranges of one array [B,T,total], given by `widths`. Nei
 in `kv_heads` groups. Rows past the last packed sequence give 0, forward and backward.
 """
 
-from typing import Protocol
-
 import numpy as np
 
 from cuspear.dtypes import Array, compute_type
+from cuspear.phalanx_layout import Widths
 from cuspear.reference.activations import sigmoid
 from cuspear.reference.linear import linear
 from cuspear.reference.swr import swr, swr_backward
-
-
-class Widths(Protocol):
-    """What the references need to know of the packed projection."""
-
-    @property
-    def heads(self) -> int: ...
-    @property
-    def kv_heads(self) -> int: ...
-    @property
-    def head_dim(self) -> int: ...
-    @property
-    def columns(self) -> dict[str, slice]: ...
 
 
 def mix(

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from cuspear.dtypes import BF16, F16, F32, I32, Array, DType
-from cuspear.kernels.phalanx import Widths
 from cuspear.ops.linear import linear
 from cuspear.ops.phalanx import mix, mix_vjp, project_and_mix
+from cuspear.phalanx_layout import Widths
 from cuspear.state import State
 from cuspear.testing.case import ROUNDED_ONCE, Benchmark, Case, Draw, Family, Inputs, Outputs
 from cuspear.testing.families.swr import MANY_PACKED, PACKING, draw_state
