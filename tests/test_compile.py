@@ -8,7 +8,6 @@ from toolchain import copy_unit, needs_nvrtc
 from cuspear.dtypes import F16, F32
 from cuspear.runtime import cache
 from cuspear.runtime.compiler import CompileError, Resources, compile_unit
-from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan
 from cuspear.runtime.target import HOPPER_ARCH, PORTABLE, SHARED_BYTES, Target
 from cuspear.runtime.tensor import Tensor
@@ -64,27 +63,27 @@ def test_the_report_of_ptxas_is_read():
 
 def compile_copy_with(**members):
     plan = Plan(Target())
-    plan.launch(
-        Kernel("array/copy.cuh", "array::copy", To=F32, From=F32, kWidth=1), grid=1, block=1, **members
-    )
+    plan.launch(copy_unit().kernel, grid=1, block=1, **members)
     return compile_unit(plan.launches[0].unit, HOPPER_ARCH)
 
 
 VIEW = Tensor.contiguous(0, (2,) * 5, F32)
 SHAPE = {f"n{axis}": 2 for axis in range(5)}
+REST = {"shape": SHAPE, "share": {"length": 2, "threads": 1}}
+MATCHING = {"target": VIEW, "source": VIEW, **REST}
 MISMATCHES = {
-    "order": ({"source": VIEW, "target": VIEW, "shape": SHAPE}, "out of order"),
-    "scalar type": ({"target": VIEW, "source": VIEW, "shape": SHAPE | {"n4": 2.0}}, "n4 is passed as float"),
-    "element type": ({"target": Tensor.absent(5, F16), "source": VIEW, "shape": SHAPE}, "passed as View<f16"),
-    "rank": ({"target": VIEW, "source": VIEW[0], "shape": SHAPE}, "passed as View<float, 4>"),
-    "name": ({"target": VIEW, "origin": VIEW, "shape": SHAPE}, "origin"),
+    "order": ({"source": VIEW, "target": VIEW, **REST}, "out of order"),
+    "scalar type": (MATCHING | {"shape": SHAPE | {"n4": 2.0}}, "n4 is passed as float"),
+    "element type": (MATCHING | {"target": Tensor.absent(5, F16)}, "passed as View<f16"),
+    "rank": (MATCHING | {"source": VIEW[0]}, "passed as View<float, 4>"),
+    "name": ({"target": VIEW, "origin": VIEW, **REST}, "origin"),
     "omission": ({"target": VIEW, "source": VIEW}, "omits an argument"),
 }
 
 
 @needs_nvrtc
 def test_arguments_that_match_the_struct_compile():
-    assert compile_copy_with(target=VIEW, source=VIEW, shape=SHAPE).cubin.startswith(b"\x7fELF")
+    assert compile_copy_with(**MATCHING).cubin.startswith(b"\x7fELF")
 
 
 @needs_nvrtc
