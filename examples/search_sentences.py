@@ -30,7 +30,7 @@ def search(query: str, file: TextIO | None, model: str, top: int) -> None:
     vectors /= (vectors**2).sum(axis=1, keepdims=True) ** 0.5  # Not every checkpoint does so itself.
     cosines = vectors[1:] @ vectors[0]
     for index in cosines.argsort()[::-1][:top]:
-        print(f"{cosines[index]:.3f}  {sentences[index]}")
+        click.echo(f"{cosines[index]:.3f}  {sentences[index]}")
 
 
 if __name__ == "__main__":
