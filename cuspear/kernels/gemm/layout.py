@@ -11,17 +11,16 @@ SECTOR_BYTES = 32  # The unit in which L2 is read.
 
 def with_fewest_batch_axes(product: Product) -> Product:
     """Merge neighbouring batch axes, and fold those along which b repeats into M. At least two are left."""
-    product = product.with_matrices({name: x[None] for name, x in product.matrices().items()})
+    matrices = product.matrices()
     for axis in reversed(range(product.out.ndim - 2)):
-        matrices = product.matrices()
-        if axis == product.out.ndim - 3:  # The next axis is M.
-            b = matrices.pop("b")
-            if b.strides[axis] == 0 and (merged := _merged(matrices, axis)):
-                product = product.with_matrices({**merged, "b": b[..., 0, :, :]})
-        elif merged := _merged(matrices, axis):
-            product = product.with_matrices(merged)
-    padding = (None,) * max(4 - product.out.ndim, 0)
-    return product.with_matrices({name: x[padding] for name, x in product.matrices().items()})
+        b = matrices["b"]
+        if axis < b.ndim - 3:
+            matrices = _merged(matrices, axis) or matrices
+        elif b.strides[axis] == 0:  # The next axis is M.
+            merged = _merged({name: x for name, x in matrices.items() if name != "b"}, axis)
+            matrices = {**merged, "b": b[..., 0, :, :]} if merged else matrices
+    padding = (None,) * max(4 - matrices["out"].ndim, 0)
+    return product.with_matrices({name: x[padding] for name, x in matrices.items()})
 
 
 def _merged(matrices: dict[str, Tensor], axis: int) -> dict[str, Tensor] | None:
@@ -39,11 +38,12 @@ def with_tensor_core_operands(plan: Plan, product: Product) -> Product:
     """Give each operand a contiguous, aligned axis."""
     staged = {}
     for name, (stored, is_swapped) in _stored_operands(product).items():
-        aligned = stored if can_map(stored) else _copy_in_whole_sectors(plan, stored)
-        staged[name] = (aligned.swapaxes() if is_swapped else aligned).broadcast_to(
-            getattr(product, name).shape
-        )
-    return product.with_matrices(staged)
+        if not can_map(stored):
+            copy = _copy_in_whole_sectors(plan, stored)
+            staged[name] = (copy.swapaxes() if is_swapped else copy).broadcast_to(
+                getattr(product, name).shape
+            )
+    return product.with_matrices(staged) if staged else product
 
 
 def _copy_in_whole_sectors(plan: Plan, operand: Tensor) -> Tensor:

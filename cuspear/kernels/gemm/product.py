@@ -115,4 +115,6 @@ def as_stored(operand: Tensor) -> Tensor:
 
 def without_repeats(operand: Tensor) -> Tensor:
     """The operand with each broadcast batch axis cut to length 1."""
+    if operand.shape[:-2] == (1, 1):
+        return operand
     return operand[tuple(slice(None) if step else slice(1) for step in operand.strides[:-2])]
