@@ -50,6 +50,27 @@ def test_a_tensor_reshapes_only_without_a_copy():
     assert tensor[:1].broadcast_to(SHAPE).strides == (0, 8, 1)
 
 
+@given(st.permutations(range(3)), st.data())
+def test_a_tensor_reshapes_when_and_as_numpy_does(axes, data):
+    array = np.broadcast_to(
+        np.arange(96, dtype=I32).reshape(SHAPE).transpose(axes), (2, *np.take(SHAPE, axes))
+    )
+    array = array[data.draw(basic_indices(array.shape, min_dims=1, allow_newaxis=True))]
+    shape, left = [], array.size
+    for _ in range(data.draw(st.integers(0, 4))):
+        shape.append(data.draw(st.sampled_from([n for n in range(1, 200) if left % n == 0])))
+        left //= shape[-1]
+    shape.insert(data.draw(st.integers(0, len(shape))), data.draw(st.sampled_from([left, -1, left + 1])))
+    tensor = Tensor.of(array, 0, 0)
+    try:
+        expected = Tensor.of(array.reshape(shape, copy=False), 0, 0)
+    except ValueError:
+        assert not tensor.can_reshape(*shape)
+        return
+    assert tensor.reshape(*shape).shape == expected.shape
+    assert tensor.reshape(*shape) == expected or array.size == 0
+
+
 def test_the_vector_width_follows_the_address_and_every_stride():
     tensor = Tensor.contiguous(0, (4, 16), BF16)
     assert [tensor[:, start:].vector_width() for start in (0, 1, 2, 4, 8)] == [8, 1, 2, 4, 8]
@@ -73,8 +94,7 @@ def test_arguments_are_laid_out_as_a_c_struct():
         _fields_ = (("first", ctypes.c_int), ("inner", Inner), ("scale", ctypes.c_float))
 
     view = Tensor.contiguous(3, (4, 16), BF16)[::-1]
-    arguments = Arguments()
-    arguments.append_struct({"first": -7, "inner": {"view": view, "count": np.int64(5)}, "scale": 0.5})
+    arguments = Arguments.pack({"first": -7, "inner": {"view": view, "count": np.int64(5)}, "scale": 0.5})
     assert arguments.data == bytes(Outer(-7, Inner(None, (-16, 1), 5), 0.5))
     assert arguments.pointers == [(Outer.inner.offset, view)]
     assert [field.cuda_type for field in arguments.fields] == ["int", "View<bf16, 2>", "int", "float"]
@@ -82,17 +102,18 @@ def test_arguments_are_laid_out_as_a_c_struct():
 
 def test_a_tensor_map_is_aligned_and_an_absent_tensor_stays_null():
     tensor_map = TensorMap(Tensor.contiguous(0, (64, 64), BF16), box=(64, 64))
-    arguments = Arguments()
-    arguments.append_struct({"bias": Tensor.absent(1, F32), "a": tensor_map, "rows": 1})
+    arguments = Arguments.pack({"bias": Tensor.absent(1, F32), "a": tensor_map, "rows": 1})
     assert (arguments.pointers, arguments.maps, len(arguments.data)) == ([], [(64, tensor_map)], 256)
-    arguments.append_struct({"unused": TensorMap(Tensor.absent(2, BF16), box=(64, 64))})
-    assert (len(arguments.maps), arguments.data[256:]) == (1, bytes(128))
+    unused = Arguments.pack({"unused": TensorMap(Tensor.absent(2, BF16), box=(64, 64))})
+    assert (unused.maps, unused.data) == ([], bytes(128))
 
 
 def test_sizes_that_a_kernel_cannot_take_are_refused_and_an_empty_grid_is_skipped():
     plan, kernel = Plan(Target()), Kernel("none.cuh", "none")
     with pytest.raises(ValueError, match="rows is 2147483648"):
         plan.launch(kernel, grid=1, block=32, rows=2**31)
+    with pytest.raises(ValueError, match=r"inner\.rows is -2147483649"):
+        plan.launch(kernel, grid=1, block=32, scale=1e30, inner={"rows": np.int64(-(2**31) - 1)})
     with pytest.raises(ValueError, match="grid"):
         plan.launch(kernel, grid=(1, 65536), block=32, rows=1)
     plan.launch(kernel, grid=(4, 0), block=32, rows=1)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -11,7 +12,6 @@ from cuspear.ops import checks
 from cuspear.ops.checks import Result
 from cuspear.ops.dispatch import copy
 from cuspear.runtime import memory
-from cuspear.runtime.tensor import unbacked
 
 SEARCH_STEPS: Any = 10_000  # NumPy takes any count, though its annotations allow only -1 and 0.
 
@@ -70,4 +70,7 @@ def final_gradient(caller: str, state: Array, data: Array, dstate: Array) -> Arr
 
 
 def _footprint(array: Array) -> Array:
-    return unbacked(array.shape, array.strides, array.itemsize, memory.address_of(array))
+    """A NumPy array at the addresses of `array`, which may be a GPU's, so it must never be read."""
+    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.itemsize}", "version": 3}
+    data = (memory.address_of(array), True)
+    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": data}))

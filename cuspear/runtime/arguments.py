@@ -14,7 +14,7 @@ the kernel compiles.
 
 import functools
 import struct
-from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from cuspear.dtypes import DType
@@ -49,55 +49,119 @@ class Field(NamedTuple):
     offset: int
 
 
-@dataclass
-class Arguments:
+class Arguments(NamedTuple):
     """A packed struct whose pointers and tensor maps are filled in at each launch."""
 
-    data: bytearray = field(default_factory=bytearray)
-    fields: list[Field] = field(default_factory=list)
-    pointers: list[tuple[int, Tensor]] = field(default_factory=list)  # With their offsets in `data`.
-    maps: list[tuple[int, TensorMap]] = field(default_factory=list)
+    data: bytes
+    fields: tuple[Field, ...]
+    pointers: list[tuple[int, Tensor]]  # With their offsets in `data`.
+    maps: list[tuple[int, TensorMap]]
 
-    def append_struct(self, members: dict[str, Any], prefix: str = "") -> None:
-        """Lay `members` out as C++ does. All sizes are multiples of 4, so numbers need no padding."""
-        alignment = _alignment(members)
-        self._align(alignment)
-        for name, value in members.items():
-            if isinstance(value, dict):
-                self.append_struct(value, f"{prefix}{name}.")
-                continue
-            kind, packed = self._prepare_for(prefix + name, value)
-            self.fields.append(Field(prefix + name, kind, len(self.data)))
-            self.data += packed
-        self._align(alignment)
-
-    def _prepare_for(self, name: str, value: Any) -> tuple[str, bytes]:
-        """Pad for `value` and note any address that it holds. Returns its C++ type and its bytes."""
-        if isinstance(value, Tensor):
-            self._align(POINTER_BYTES)
-            if value.slot != ABSENT:
-                self.pointers.append((len(self.data), value))
-            rank = len(value.shape)
-            return f"View<{cuda_type(value.dtype)}, {rank}>", struct.pack(f"Q{rank}q", 0, *value.strides)
-        if isinstance(value, TensorMap):
-            self._align(MAP_ALIGNMENT)
-            if value.tensor.slot != ABSENT:
-                self.maps.append((len(self.data), value))
-            return "TensorMap", bytes(MAP_BYTES)
-        if isinstance(value, float):
-            return "float", struct.pack("f", value)
-        if not -MAX_INT - 1 <= value <= MAX_INT:
-            raise ValueError(f"the input is too large: {name} is {value}, and kernels take up to {MAX_INT}")
-        return "int", struct.pack("i", value)
-
-    def _align(self, alignment: int) -> None:
-        if padding := -len(self.data) % alignment:
-            self.data += bytes(padding)
+    @classmethod
+    def pack(cls, members: dict[str, Any]) -> "Arguments":
+        """Lay `members` out as C++ does. A new length changes only the numbers, so layouts are remembered."""
+        numbers: list[Any] = []
+        views: list[Tensor] = []
+        maps: list[TensorMap] = []
+        layout = _layout(_declare(members, numbers, views, maps))
+        try:
+            data = layout.format.pack(*numbers)
+        except struct.error:
+            _check_ints(members)
+            raise
+        return cls(
+            data,
+            layout.fields,
+            [pair for pair in zip(layout.view_offsets, views, strict=True) if pair[1].slot != ABSENT],
+            [pair for pair in zip(layout.map_offsets, maps, strict=True) if pair[1].tensor.slot != ABSENT],
+        )
 
 
-def _alignment(members: dict[str, Any]) -> int:
-    kinds = set(map(type, members.values()))
-    own = MAP_ALIGNMENT if TensorMap in kinds else POINTER_BYTES if Tensor in kinds else 4
-    if dict not in kinds:
-        return own
-    return max(own, *[_alignment(value) for value in members.values() if isinstance(value, dict)])
+# The name and the type of each member. The type of a nested struct is its own declaration.
+_Declaration = tuple[tuple[str, Any], ...]
+
+
+class _Type(NamedTuple):
+    name: str  # In C++.
+    format: str  # For `struct`, with padding where a launch will write an address.
+    alignment: int
+
+
+_INT, _FLOAT = _Type("int", "i", 4), _Type("float", "f", 4)
+_MAP = _Type("TensorMap", f"{MAP_BYTES}x", MAP_ALIGNMENT)
+
+
+@functools.cache
+def _view_type(dtype: DType, rank: int) -> _Type:
+    return _Type(f"View<{cuda_type(dtype)}, {rank}>", f"{POINTER_BYTES}x{rank}q", POINTER_BYTES)
+
+
+def _declare(
+    members: dict[str, Any], numbers: list[Any], views: list[Tensor], maps: list[TensorMap]
+) -> _Declaration:
+    """The types of `members`. Their values go to the three lists, in order."""
+    declaration = []
+    kind: _Type | _Declaration
+    for name, value in members.items():
+        if type(value) is dict:
+            kind = _declare(value, numbers, views, maps)
+        elif type(value) is Tensor:
+            kind = _view_type(value.dtype, len(value.strides))
+            numbers += value.strides
+            views.append(value)
+        elif type(value) is TensorMap:
+            kind = _MAP
+            maps.append(value)
+        else:
+            kind = _FLOAT if isinstance(value, float) else _INT
+            numbers.append(value)
+        declaration.append((name, kind))
+    return tuple(declaration)
+
+
+class _Layout(NamedTuple):
+    format: struct.Struct
+    fields: tuple[Field, ...]
+    view_offsets: list[int]
+    map_offsets: list[int]
+
+
+@functools.cache  # Bounded by the number of kernel variants.
+def _layout(declaration: _Declaration) -> _Layout:
+    codes, fields = ["="], []
+
+    def align(alignment: int) -> int:
+        size = struct.calcsize("".join(codes))
+        codes.append(f"{-size % alignment}x")
+        return size + -size % alignment
+
+    def add(kind: _Type | _Declaration, path: tuple[str, ...]) -> None:
+        offset = align(_alignment(kind))
+        if isinstance(kind, _Type):
+            fields.append(Field(".".join(path), kind.name, offset))
+            codes.append(kind.format)
+            return
+        for name, member in kind:
+            add(member, (*path, name))
+        align(_alignment(kind))
+
+    add(declaration, ())
+    views = [field.offset for field in fields if field.cuda_type.startswith("View")]
+    maps = [field.offset for field in fields if field.cuda_type == _MAP.name]
+    return _Layout(struct.Struct("".join(codes)), tuple(fields), views, maps)
+
+
+def _alignment(kind: _Type | _Declaration) -> int:
+    if isinstance(kind, _Type):
+        return kind.alignment
+    return max((_alignment(member) for _, member in kind), default=_INT.alignment)
+
+
+def _check_ints(members: dict[str, Any], prefix: str = "") -> None:
+    for name, value in members.items():
+        if isinstance(value, dict):
+            _check_ints(value, f"{prefix}{name}.")
+        elif isinstance(value, Integral) and not -MAX_INT - 1 <= int(value) <= MAX_INT:
+            raise ValueError(
+                f"the input is too large: {prefix}{name} is {value}, and kernels take up to {MAX_INT}"
+            ) from None

@@ -1,6 +1,6 @@
 """A plan: the buffers and launches of one op call, worked out with no GPU."""
 
-import math
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,13 +61,12 @@ class Plan:
     ) -> None:
         """Run `kernel` next, unless the grid is empty. `members` are its struct's fields, in order."""
         grid = _three_axes(grid)
-        if math.prod(grid) == 0:
+        if 0 in grid:
             return
-        if any(n > most for n, most in zip(grid, _MAX_GRID, strict=True)):
+        if any(map(operator.gt, grid, _MAX_GRID)):
             raise ValueError(f"the input is too large: it needs a grid of {grid}; the most is {_MAX_GRID}")
-        arguments = Arguments()
-        arguments.append_struct(members)
-        unit = Unit(kernel, tuple(arguments.fields), len(arguments.data))
+        arguments = Arguments.pack(members)
+        unit = Unit(kernel, arguments.fields, len(arguments.data))
         self.launches.append(Launch(unit, grid, _three_axes(block), shared_bytes, arguments))
 
 

@@ -1,12 +1,10 @@
 """Arrays as plans see them: everything but the address."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
-
-import numpy as np
 
 from cuspear.dtypes import Array, DType, Shape
 
@@ -33,10 +31,10 @@ class Tensor:
     @classmethod
     def contiguous(cls, slot: int, shape: Shape, dtype: DType) -> "Tensor":
         """Describe a fresh row-major allocation."""
-        strides = tuple(math.prod(shape[axis + 1 :]) if n > 1 else 0 for axis, n in enumerate(shape))
-        return cls(slot, shape, strides, dtype)
+        return cls(slot, shape, _row_major_strides(shape), dtype)
 
     @classmethod
+    @functools.cache
     def absent(cls, ndim: int, dtype: DType) -> "Tensor":
         """An optional argument that was not given. The kernel sees a null pointer."""
         return cls(ABSENT, (0,) * ndim, (0,) * ndim, dtype)
@@ -65,8 +63,8 @@ class Tensor:
         axis %= self.ndim
         if self.shape[axis] > 1 and self.strides[axis] != 1:
             return 1
-        others = (step * self.dtype.itemsize for i, step in enumerate(self.strides) if i != axis)
-        return math.gcd(VECTOR_BYTES, self.misalignment + self.offset, *others) // self.dtype.itemsize
+        itemsize, others = self.dtype.itemsize, math.gcd(*self.strides[:axis], *self.strides[axis + 1 :])
+        return math.gcd(VECTOR_BYTES, self.misalignment + self.offset, others * itemsize) // itemsize
 
     def is_vectorized(self, axis: int = -1) -> bool:
         """Whether `axis` is contiguous and each run of it starts on a 16-byte boundary."""
@@ -104,39 +102,58 @@ class Tensor:
     def broadcast_to(self, shape: Shape) -> "Tensor":
         if shape == self.shape:
             return self
-        view = np.broadcast_to(self._ghost(), shape)
-        return self._view(view.shape, _element_strides(view))
+        added = len(shape) - self.ndim
+        if added < 0 or any(n not in (1, full) for n, full in zip(self.shape, shape[added:], strict=True)):
+            raise ValueError(f"cannot broadcast {self.shape} to {shape}")
+        return self._view(shape, (0,) * added + self.strides)
 
     def reshape(self, *shape: int) -> "Tensor":
         """The same elements under another shape. Raises ValueError if that would take a copy."""
-        view = self._ghost().reshape(shape, copy=False)
-        return self._view(view.shape, _element_strides(view))
+        if view := self._reshaped(shape):
+            return view
+        raise ValueError(f"{self.shape} with strides {self.strides} has no view of shape {shape}")
 
     def can_reshape(self, *shape: int) -> bool:
-        try:
-            self.reshape(*shape)
-        except ValueError:
-            return False
-        return True
+        return self._reshaped(shape) is not None
 
     def merged(self, axis: int) -> "Tensor | None":
         """The view in which `axis` and the next are one axis, if the strides allow it."""
-        shape = (*self.shape[:axis], self.shape[axis] * self.shape[axis + 1], *self.shape[axis + 2 :])
-        return self.reshape(*shape) if self.can_reshape(*shape) else None
+        shape = self.shape
+        return self._reshaped((*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]))
+
+    def _reshaped(self, shape: Shape) -> "Tensor | None":
+        size, given = math.prod(self.shape), math.prod(shape)
+        if given < 0:  # One axis is -1, and takes the rest.
+            shape = tuple([size // -given if n < 0 else n for n in shape])
+            given = math.prod(shape)
+        if given != size or -1 in shape:
+            return None
+        if size == 0:
+            return self._view(shape, _row_major_strides(shape))
+        # From the last axis on, each new axis takes its length out of a run of evenly spaced elements.
+        axes = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] > 1]
+        strides, run, step = [], 1, 0
+        for n in reversed(shape):
+            while run % n:
+                length, stride = axes.pop()
+                if run > 1 and stride != run * step:
+                    return None
+                run, step = run * length, step if run > 1 else stride
+            strides.append(step if n > 1 else 0)
+            run, step = run // n, step * n
+        return self._view(shape, strides[::-1])
 
     def _view(self, shape: Sequence[int], strides: Sequence[int], first_element: int = 0) -> "Tensor":
         offset = self.offset + first_element * self.dtype.itemsize
         return Tensor(self.slot, tuple(shape), tuple(strides), self.dtype, offset, self.misalignment)
 
-    def _ghost(self) -> Array:
-        """An array of bytes with this layout, for NumPy to do the stride arithmetic on."""
-        return unbacked(self.shape, self.strides, itemsize=1, address=VECTOR_BYTES)
 
-
-def unbacked(shape: Shape, byte_strides: Shape, itemsize: int, address: int) -> Array:
-    """A NumPy array at any address, such as a GPU's, so it must never be read."""
-    layout = {"shape": shape, "strides": byte_strides, "typestr": f"|V{itemsize}", "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (address, True)}))
+def _row_major_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for n in reversed(shape):
+        strides.append(step if n > 1 else 0)
+        step *= n
+    return tuple(strides[::-1])
 
 
 def _element_strides(array: Array) -> Shape:
