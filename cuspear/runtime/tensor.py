@@ -72,24 +72,30 @@ class Tensor:
 
     def __getitem__(self, index: Any) -> "Tensor":
         """Basic indexing, as in NumPy."""
-        items = list(index) if isinstance(index, tuple) else [index]
-        if ... not in items:
-            items.append(...)
-        at, indexed_axes = items.index(...), len(items) - 1 - items.count(None)
-        if indexed_axes > self.ndim:
+        items = index if isinstance(index, tuple) else (index,)
+        whole_axes = len(self.shape) - len(items) + items.count(None) + items.count(...)
+        if whole_axes < 0:
             raise IndexError(f"too many indices for {self.ndim} axes: {index}")
-        items[at : at + 1] = [slice(None)] * (self.ndim - indexed_axes)
-
-        shape, strides, first, axes = [], [], 0, zip(self.shape, self.strides, strict=True)
+        shape: Shape = ()
+        strides: Shape = ()
+        first = axis = 0
         for item in items:
-            n, step = (1, 0) if item is None else next(axes)
-            picked = range(1) if item is None else range(n)[item]
-            if isinstance(picked, range):
-                shape.append(len(picked))
-                strides.append(picked.step * step if len(picked) > 1 else 0)
-                picked = picked.start
-            first += picked * step
-        return self._view(shape, strides, 0 if 0 in shape else first)
+            if item is None:
+                shape, strides = (*shape, 1), (*strides, 0)
+            elif item is ...:
+                shape += self.shape[axis : axis + whole_axes]
+                strides += self.strides[axis : axis + whole_axes]
+                axis += whole_axes
+            else:
+                picked, step = range(self.shape[axis])[item], self.strides[axis]
+                if isinstance(picked, range):
+                    shape += (len(picked),)
+                    strides += (picked.step * step if len(picked) > 1 else 0,)
+                    picked = picked.start
+                first += picked * step
+                axis += 1
+        shape += self.shape[axis:]
+        return self._view(shape, strides + self.strides[axis:], 0 if 0 in shape else first)
 
     def transpose(self, *axes: int) -> "Tensor":
         return self._view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
