@@ -135,9 +135,9 @@ def test_equal_huge_scores_share_their_weight(place, deterministic, dtype):
 
 
 @both_precisions
-@pytest.mark.parametrize("scale", [1 / 8, -0.3])
-def test_random_huge_scores_pick_one_key(place, scale, dtype):
-    q, k, v, dout = random_inputs(1, 2, 1, 200, 300, dtype=dtype)
+@pytest.mark.parametrize(("scale", "keys"), [(1 / 8, 300), (-0.3, 300), (1 / 8, 50)])
+def test_random_huge_scores_pick_one_key(place, scale, keys, dtype):
+    q, k, v, dout = random_inputs(1, 2, 1, 2 * keys // 3, keys, dtype=dtype)
     arrays = q * dtype.type(2**15), k * dtype.type(2**15), v, dout
     got = gradients(map(place.put, arrays), scale=scale, is_causal=True)
     wanted = gradients([x.astype(F64) for x in arrays], scale=scale, is_causal=True)
@@ -146,7 +146,7 @@ def test_random_huge_scores_pick_one_key(place, scale, dtype):
     assert np.isfinite(fetch(got.k)).all()
 
 
-@pytest.mark.parametrize("dim", [DIM, 128])
+@pytest.mark.parametrize("dim", [DIM, 128, 256])
 def test_a_huge_term_shared_by_some_rows_changes_nothing(place, dim):
     q, k, v, dout = (integers((1, 2, 200, dim), seed=seed) for seed in range(4))
     k[..., 0], q[..., 0] = 2048, 0
@@ -170,9 +170,12 @@ def test_a_group_of_heads_adds_up(place):
 
 @both_precisions
 @both_orders
+@pytest.mark.parametrize("bounds", [[0, 70, 133, 205], [0, 70, 75, 76, 133, 205]], ids=["long", "short"])
 @pytest.mark.parametrize("spoiled", [slice(0, 70), slice(70, 133), slice(133, 205)], ids=str)
-def test_nan_reaches_neither_another_sequence_nor_the_unowned_tokens(place, spoiled, deterministic, dtype):
-    arrays, bounds = random_inputs(1, 2, 1, 230, 230, dtype=dtype), [0, 70, 133, 205]
+def test_nan_reaches_neither_another_sequence_nor_the_unowned_tokens(
+    place, spoiled, bounds, deterministic, dtype
+):
+    arrays = random_inputs(1, 2, 1, 230, 230, dtype=dtype)
     wanted = gradients([x.astype(F64) for x in arrays], cu_seqlens=bounds)
     for x in (*arrays, *wanted):
         x[:, :, spoiled] = NAN
@@ -224,10 +227,11 @@ def test_malformed_cu_seqlens_on_the_device_stay_in_bounds(place, bounds):
 
 @gpu_only
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_no_job_waits_for_one_that_malformed_cu_seqlens_left_out(place, is_causal):
+@pytest.mark.parametrize("sequences", [1, 6, 60])
+def test_no_job_waits_for_one_that_malformed_cu_seqlens_left_out(place, sequences, is_causal):
     arrays = list(map(place.put, random_inputs(1, 2, 1, 1500, 1500)))
     guarded = GuardedMemory()
-    for bounds in np.random.default_rng(0).integers(-100, 1600, (20, 7), I32):
+    for bounds in np.random.default_rng(0).integers(-100, 1600, (20, sequences + 1), I32):
         with guarded.allocating(0x7F):
             gradients(arrays, cu_seqlens=place.put(bounds), is_causal=is_causal, deterministic=True)
     assert guarded.breaches() == []
@@ -264,8 +268,9 @@ def test_a_graph_reads_cu_seqlens_afresh(place):
 @gpu_only
 @both_orders
 @pytest.mark.parametrize("dim", [DIM, 128])
-def test_every_run_gives_the_same_bits(place, dim, deterministic):
-    *qkv, dout = map(place.put, random_inputs(2, 8, 2, 1100, 1100, dim=dim))
+@pytest.mark.parametrize("size", [(2, 8, 2, 1100, 1100), (1, 1, 1, 2500, 2500)], ids=str)
+def test_every_run_gives_the_same_bits(place, size, dim, deterministic):
+    *qkv, dout = map(place.put, random_inputs(*size, dim=dim))
     _, pullback = cs.flash_attention_vjp(*qkv, is_causal=True, deterministic=deterministic)
     promised = slice(0 if deterministic else 1, None)
     assert len({b"".join(map(bits, pullback(dout)[promised])) for _ in range(20)}) == 1
@@ -289,6 +294,38 @@ def test_few_keys_still_fill_the_card(backend, heads, queries, keys):
     with dry_run(Target(backend=backend)) as plans:
         gradients([q, k, k, q])
     assert plans[-1].launches[1].grid[0] >= 8 * -(-keys // 128)
+
+
+def launched(q_shape, k_shape, **options):
+    """The names of the pullback's kernels, and its buffers."""
+    q, k = np.empty(q_shape, BF16), np.empty(k_shape, BF16)
+    with dry_run(Target()) as plans:
+        gradients([q, k, k, q], **options)
+    return [launch.unit.kernel.name.split("::")[-1] for launch in plans[-1].launches], plans[-1].buffers
+
+
+def test_short_sequences_take_one_launch_and_no_scratch():
+    kernels, buffers = launched((512, 8, 16, DIM), (512, 2, 16, DIM))
+    assert kernels == ["short_sequences"]
+    assert len(buffers) == 3
+
+
+@pytest.mark.parametrize(
+    ("heads", "length", "has_chains"), [(2, 4096, True), (128, 4096, False), (1, 2**20, False)]
+)
+def test_dq_has_copies_only_where_blocks_would_wait_long(heads, length, has_chains):
+    shape = (1, heads, length, DIM)
+    _, buffers = launched(shape, shape, deterministic=True)
+    assert (max(buffer.size for buffer in buffers) > 2 * np.prod(shape)) == has_chains
+
+
+def test_long_sequences_are_found_among_thousands_of_short_ones(place):
+    lengths = np.ones(3000, I32)
+    lengths[[0, 1023, 1024, 2050, 2999]] = 65, 129, 70, 300, 66
+    bounds = [0, *np.cumsum(lengths).tolist()]
+    zeros, dout = filled([0] * bounds[-1]), filled(np.repeat(np.arange(3000) % 7 + 1, lengths))
+    dv = gradients(map(place.put, (zeros, zeros, zeros, dout)), cu_seqlens=bounds).v
+    assert_near(dv, dout.astype(F64))
 
 
 def test_bad_arguments_are_refused(place):

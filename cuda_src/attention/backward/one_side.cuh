@@ -1,11 +1,10 @@
-// The gradients of one side: the portable kernel, which also serves float and head dims above 128 on Hopper.
-// A block for each job.
+// The gradients of one side, where there is no hopper.cuh for them: dq, or for narrow heads dk and dv. A
+// block for each job.
 //
 // Each sum of the side's own gradients stays in one thread, so their bits repeat; the price is that each side
 // recomputes the weights. With kAddsQueries the key side finds dq as well, in no set order.
 //
-// Options: those of sweep.cuh; kSharedBytes; kFindsScored (dq or dk) and kFindsValued (dv); kAddsQueries;
-// kHoldsValued, to keep the valued rows in registers.
+// Options: those of sweep.cuh; kSharedBytes; kAddsQueries; kHoldsRows, to keep the valued rows in registers.
 #pragma once
 #include "attention/backward/query_adder.cuh"
 #include "attention/backward/sweep.cuh"
@@ -21,7 +20,7 @@ struct OneSideArgs {
 
 template <class C>
 struct OneSide {
-    using Block = Sweep<C, C::kFindsScored && !C::kHoldsValued ? 2 : 1, 2>;
+    using Block = Sweep<C, C::kHoldsRows ? 1 : 2, 2>;
     using Scores = typename Block::Scores;
     static constexpr int kStrips = Block::kStrips;
     struct AddingShared : Block::Shared {
@@ -43,38 +42,29 @@ struct OneSide {
                 args.sweep.statistics.at(job.batch, job.head, job.offset + block.row(i / 2, i % 2));
             of_rows[i / 2][i % 2] = *reinterpret_cast<const Statistics*>(at);
         }
-        if constexpr (C::kHoldsValued) block.hold_valued_rows(valued_rows);
+        if constexpr (C::kHoldsRows) block.hold_rows(valued_rows, 1);
 
-        const Divisor& splits = args.sweep.side.splits;
-        block.for_each_step([&](int number, int stage) {
+        block.template for_each_step<!C::kHoldsRows>([&](int number, int stage) {
             take_step(number, stage);
-            if (number < job.top_step) add_dq(number + splits.value, stage ^ 1);
+            if constexpr (C::kAddsQueries) shared.adder.add_earlier(block, args.dq, number, stage);
         });
-        if (C::kAddsQueries && job.has_steps()) {
-            const int last = splits.quotient(job.top_step - job.bottom_step);
-            __syncthreads();
-            add_dq(job.top_step - last * splits.value, last % 2);
-        }
+        if constexpr (C::kAddsQueries) shared.adder.add_last(block, args.dq);
 
         UNROLLED_FOR (int strip = 0; strip < kStrips; strip++) {
-            if (C::kFindsScored) args.d_scored.store_rows(job, block.first_row(strip), d_scored[strip].o);
-            if (C::kFindsValued) args.d_valued.store_rows(job, block.first_row(strip), d_valued[strip].o);
+            args.d_scored.store_rows(job, block.first_row(strip), d_scored[strip].o);
+            if (C::kIsKeySide) args.d_valued.store_rows(job, block.first_row(strip), d_valued[strip].o);
         }
     }
 
   private:
-    INLINE void add_dq(int number, int stage) {
-        if constexpr (C::kAddsQueries) shared.adder.add(block, args.dq, number, stage);
-    }
-
     // dp is found beside the exponentials, which do not depend on it: wgmma starts it before them, and the
     // compiler weaves them into mma.sync.
     INLINE void take_step(int number, int stage) {
         Scores p = {}, ds = {};
         block.add_dots(p, 0, stage);
         if constexpr (C::kUsesWgmma) {
-            if constexpr (C::kFindsScored) block.add_dots(ds, 1, stage);
-            Block::Products::template wait<C::kFindsScored>(p);
+            block.add_dots(ds, 1, stage);
+            Block::Products::template wait<1>(p);
         }
         block.score(p, number);
         if (has_peaks(stage)) {  // The peak is a rounded score, so this must not fuse with the scale.
@@ -85,30 +75,26 @@ struct OneSide {
         for_each_pair(stage, [&](int strip, int i, const Statistics& query) {
             p[strip][i] = ptx::exp2(fmaf(p[strip][i], args.sweep.rate, query.offset));
         });
-        if constexpr (C::kFindsScored) {
-            if constexpr (C::kUsesWgmma) {
-                Block::Products::template wait<0>(ds);
-            } else if constexpr (C::kHoldsValued) {
-                valued_rows.scores(ds, shared.rows[0], block.row_in_tile, shared.columns[stage][1]);
-            } else {
-                block.add_dots(ds, 1, stage);
-            }
-            for_each_pair(stage, [&](int strip, int i, const Statistics& query) {
-                ds[strip][i] = p[strip][i] * (ds[strip][i] - query.delta);
-            });
-            if constexpr (C::kAddsQueries) shared.adder.share(block, ds, stage);
+        if constexpr (C::kUsesWgmma) {
+            Block::Products::template wait<0>(ds);
+        } else if constexpr (C::kHoldsRows) {
+            valued_rows.scores(ds, shared.rows[0], block.row_in_tile, shared.columns[stage][1]);
+        } else {
+            block.add_dots(ds, 1, stage);
         }
-        if constexpr (C::kFindsValued) block.add_weighted(d_valued, p, 1, stage);
-        if constexpr (C::kFindsScored) block.add_weighted(d_scored, ds, 0, stage);
+        for_each_pair(stage, [&](int strip, int i, const Statistics& query) {
+            ds[strip][i] = p[strip][i] * (ds[strip][i] - query.delta);
+        });
+        if constexpr (C::kAddsQueries) shared.adder.share(block, ds, stage);
+        if constexpr (C::kIsKeySide) block.add_weighted(d_valued, p, 1, stage);
+        block.add_weighted(d_scored, ds, 0, stage);
     }
 
-    // Whether any of the warp's queries has one, which is rare with 16-bit types.
+    // Whether any of the warp's queries has one.
     INLINE bool has_peaks(int stage) const {
+        if constexpr (C::kIsKeySide) return block.columns_have_peaks(stage);
         bool has = false;
-        UNROLLED_FOR (int first = 0; first < C::kColumns && C::kIsKeySide; first += kWarpSize)
-            has |= shared.statistics[stage][min(first + ptx::lane(), C::kColumns - 1)].peak != 0.f;
-        UNROLLED_FOR (int i = 0; i < 2 * kStrips && !C::kIsKeySide; i++)
-            has |= of_rows[i / 2][i % 2].peak != 0.f;
+        UNROLLED_FOR (int i = 0; i < 2 * kStrips; i++) has |= of_rows[i / 2][i % 2].peak != 0.f;
         return __any_sync(kWholeWarp, has);
     }
 

@@ -25,6 +25,21 @@ struct QueryAdder {
         }
     }
 
+    // After the sweep.
+    INLINE void add_last(const Block& block, const Gradient<T>& dq) const {
+        if (!block.job.has_steps()) return;
+        const Divisor& splits = block.args.side.splits;
+        const int last = splits.quotient(block.job.top_step - block.job.bottom_step);
+        __syncthreads();
+        add(block, dq, block.job.top_step - last * splits.value, last % 2);
+    }
+
+    // During step `number`, whose stage is `stage`.
+    INLINE void add_earlier(const Block& block, const Gradient<T>& dq, int number, int stage) const {
+        if (number < block.job.top_step) add(block, dq, number + block.args.side.splits.value, stage ^ 1);
+    }
+
+  private:
     INLINE void add(const Block& block, const Gradient<T>& dq, int number, int stage) const {
         constexpr int kStrips = C::kColumns / kStripRows;
         const int channel = 16 * ptx::warp();

@@ -14,6 +14,8 @@
 namespace cuspear::attention::backward {
 
 constexpr int kStripRows = 16;
+constexpr int kShortKeys = 64;     // The most that short_sequences.cuh takes.
+constexpr int kCountedRows = 128;  // Of the tiles that count_tiles.cuh counts.
 
 // Of one query: p = 2^(rate (score - peak) + offset). The peak is 0 where offset alone is accurate enough.
 struct alignas(16) Statistics {
@@ -43,6 +45,9 @@ struct Step {
 // operands share L2, and within a band tile by tile, so that its long jobs come before its short ones.
 struct Side {
     Packing packing;  // Of the rows, and if they are packed, of the columns too.
+    // Optional: the counted tiles before each packed sequence. Short ones then get no jobs, and `tiles` is
+    // only a bound.
+    View<const int, 1> first_tiles;
     Window window;
     int columns;    // Of a batch row.
     Divisor group;  // The heads of columns that each head of rows meets.
@@ -52,12 +57,21 @@ struct Side {
     // from `column_origin`, which is otherwise 0.
     int direction, column_origin;
 
+    // Of a series.
+    template <int kRows>
+    INLINE int tile_count() const {
+        return first_tiles ? first_tiles.data[packing.count + 1] * (kCountedRows / kRows) : tiles.value;
+    }
+
     // By a whole warp.
     template <int kRows, int kColumns>
     INLINE Job job(int number) const {
         const int in_band = band.split_off(number);
-        int tile = tiles.split_off(number), rest = number * band.value + in_band;
-        if (direction < 0) tile = tiles.value - 1 - tile;
+        const int count = tile_count<kRows>();
+        if (count == 0) return {};
+        const int bands = first_tiles ? u32(number) / count : tiles.quotient(number);
+        int tile = number - bands * count, rest = bands * band.value + in_band;
+        if (direction < 0) tile = count - 1 - tile;
         Job job = {};
         job.rows = rest < series ? packing.tokens : 0;
         job.columns = columns;
@@ -65,13 +79,16 @@ struct Side {
         job.head = heads.split_off(rest);
         job.batch = rest;
         if (packing.cu_seqlens && job.rows) {
-            const auto first_tile = [&](int n) { return packing.boundary(n) / kRows + n; };
+            const auto first_tile = [&](int n) {
+                return first_tiles ? first_tiles.data[n] * (kCountedRows / kRows)
+                                   : packing.boundary(n) / kRows + n;
+            };
             const int sequence = packing.find_by_warp(tile, first_tile);
             tile -= first_tile(sequence);
             job.offset = packing.boundary(sequence);
             job.rows = packing.length(sequence);
             job.columns = sequence < packing.count ? job.rows : 0;
-            job.first_strip = job.offset / kStripRows + sequence;
+            job.first_strip = job.offset / kStripRows + (first_tiles ? job.offset / kShortKeys : sequence);
         }
         job.first_row = tile * kRows;
         if (!job.exists()) return job;

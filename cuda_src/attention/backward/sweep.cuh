@@ -1,9 +1,10 @@
 // A block's walk along the columns of its job, for sm_80 and newer. cp.async keeps one step ahead.
 //
 // Options: T; kDim, the head dim rounded up to 16; Score; kIsKeySide; kRows and kColumns, the tile; kWarps;
-// kUsesWgmma, on Hopper.
+// kUsesWgmma, on Hopper; kIsPaired, if two warps have each row.
 #pragma once
 #include "attention/backward/scores.cuh"
+#include "attention/backward/split_products.cuh"
 #include "attention/backward/warpgroup_products.cuh"
 #include "attention/warp_products.cuh"
 
@@ -48,23 +49,26 @@ struct SweepArgs {
 template <class C, int kRowOperands, int kColumnOperands>
 struct Sweep {
     using T = typename C::T;
-    static constexpr int kThreads = C::kWarps * kWarpSize, kStrips = C::kRows / (kStripRows * C::kWarps);
+    static constexpr int kThreads = C::kWarps * kWarpSize, kRowWarps = C::kWarps / (C::kIsPaired ? 2 : 1);
+    static constexpr int kStrips = C::kRows / (kStripRows * kRowWarps);
     static constexpr int kPanel = 128 / sizeof(T), kChannels = ceil_div(C::kDim, kPanel) * kPanel;
-    using WarpProducts =
-        Either<kIsHalf<T>, TensorCoreProducts<SweepProducts<C>, kStrips>, FloatProducts<SweepProducts<C>>>;
+    using WarpProducts = Either<kIsHalf<T>, TensorCoreProducts<SweepProducts<C>, kStrips>,
+                                SplitProducts<SweepProducts<C>, kStrips, C::kIsKeySide>>;
     using Products = Either<C::kUsesWgmma, WarpgroupProducts<SweepProducts<C>>, WarpProducts>;
     using Scores = typename Products::Scores;
     using Sums = Strip<SweepProducts<C>>[kStrips];
+    using RowTile = SharedTile<T, C::kRows, kChannels>;
+    using ColumnTile = SharedTile<T, C::kColumns, kChannels>;
     struct Shared {
-        SharedTile<T, C::kRows, kChannels> rows[kRowOperands];
-        SharedTile<T, C::kColumns, kChannels> columns[2][kColumnOperands];
+        RowTile rows[kRowOperands];
+        ColumnTile columns[2][kColumnOperands];
         Statistics statistics[2][C::kColumns];  // On the key side.
     };
 
     const SweepArgs<C>& args;
     Shared& shared;
     const Job& job;
-    const int row_in_tile = ptx::warp() * kStrips * kStripRows;
+    const int row_in_tile = ptx::warp() % kRowWarps * kStrips * kStripRows;
 
     INLINE int first_row(int strip) const { return job.first_row + row_in_tile + strip * kStripRows; }
     // Row r of this thread's two in a strip, or the sequence's last if there are fewer.
@@ -73,22 +77,26 @@ struct Sweep {
     }
     INLINE Step step(int number) const { return args.side.template step<C::kColumns>(job, number); }
 
-    // Before the steps: the valued rows pass through shared memory into the registers of `products`.
+    // Before the steps: a warp takes its rows of one operand into the registers of `products`. The scored
+    // rows stay in shared memory, and the valued ones pass through the columns' place.
     template <class Holding>
-    INLINE void hold_valued_rows(Holding& products) const {
-        load(shared.rows[0], args.rows.valued, job.head, job.first_row, job.rows);
+    INLINE void hold_rows(Holding& products, int operand) const {
+        static_assert(kRowOperands == 1 && sizeof(RowTile) <= sizeof(shared.columns));
+        RowTile& valued = *reinterpret_cast<RowTile*>(shared.columns);
+        load(shared.rows[0], args.rows.scored, job.head, job.first_row, job.rows);
+        load(valued, args.rows.valued, job.head, job.first_row, job.rows);
         ptx::commit_copies();
         ptx::wait_for_copies<0>();
         __syncthreads();
-        products.begin(shared.rows[0], row_in_tile);
+        products.begin(operand ? valued : shared.rows[0], row_in_tile);
         __syncthreads();
     }
 
     // Calls visit(number, stage) for each step, where `stage` holds its columns.
-    template <class Visit>
+    template <bool kLoadsRows = true, class Visit>
     INLINE void for_each_step(Visit visit) const {
         if (!job.has_steps()) return;
-        UNROLLED_FOR (int i = 0; i < kRowOperands; i++)
+        UNROLLED_FOR (int i = 0; i < kRowOperands && kLoadsRows; i++)
             load(shared.rows[i], i ? args.rows.valued : args.rows.scored, job.head, job.first_row, job.rows);
         load_columns(step(job.top_step), 0);
         for (int number = job.top_step, stage = 0; number >= job.bottom_step; stage ^= 1) {
@@ -108,7 +116,7 @@ struct Sweep {
     }
 
     // sums += weights times the columns' operand.
-    INLINE void add_weighted(Sums& sums, const Scores& weights, int operand, int stage) const {
+    INLINE void add_weighted(Sums& sums, Scores& weights, int operand, int stage) const {
         Products().add_values(sums, weights, shared.columns[stage][operand]);
     }
 
@@ -121,6 +129,14 @@ struct Sweep {
             if (step.first_column < shown.begin || step.first_column + C::kColumns > shown.end)
                 args.side.hide(s[strip], job, first_row(strip), step.first_column, -kInfinity);
         }
+    }
+
+    // On the key side: whether any of the step's queries has one, which is rare with 16-bit types.
+    INLINE bool columns_have_peaks(int stage) const {
+        bool has = false;
+        UNROLLED_FOR (int first = 0; first < C::kColumns; first += kWarpSize)
+            has |= shared.statistics[stage][min(first + ptx::lane(), C::kColumns - 1)].peak != 0.f;
+        return __any_sync(kWholeWarp, has);
     }
 
   private:

@@ -1,7 +1,7 @@
 """Plans for the gradients of flash attention. Tensors are [batch, head, token, channel]."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +9,12 @@ import numpy as np
 from cuspear.dtypes import F32
 from cuspear.kernels.attention import flash_parts
 from cuspear.kernels.attention.backward_jobs import Side
+from cuspear.kernels.attention.backward_short import count_long_tiles, launch_short, short_sequences_suit
 from cuspear.kernels.attention.backward_tiling import (
     LARGEST_JOINT_DIM,
     PREPARE_TILE,
+    SHORT_KEYS,
+    STRIP_ROWS,
     Tile,
     hopper_tile,
     one_side_tile,
@@ -29,12 +32,12 @@ from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import can_map
 
 U32 = np.dtype(np.uint32)
-STRIP_ROWS = 16
 STATISTICS = 4  # Floats for each query.
 HOPPER_STAGES = 3  # The consumers run out of step, so between them they hold two.
 FEW_KEYS = (
     512  # For queries that meet no more, clearing and rounding the sums of dq costs more than order does.
 )
+FINISH_BLOCKS = 8  # For each SM, to keep memory busy. With fewer, the strips are cut into slices.
 NO_SUMS = Tensor.absent(5, F32)
 
 
@@ -81,6 +84,11 @@ def plan_backward(
             packing_fields(plan, cu_seqlens, q.shape[0], q.shape[2]),
             scale,
         )
+        if fits_one_pass and short_sequences_suit(backward.call, plan.target.sm_count):
+            backward.short_sequences()
+            if not cu_seqlens or q.shape[2] <= SHORT_KEYS:
+                return
+            backward = replace(backward, first_tiles=count_long_tiles(plan, backward.packing))
         is_ordered = deterministic or backward.keys_met <= FEW_KEYS
         if on_hopper:
             backward.on_hopper(is_ordered)
@@ -105,7 +113,7 @@ class _Gradient(NamedTuple):
 
 @dataclass(frozen=True)
 class _Backward:
-    """The three ways to the gradients, and their launches. Gradients go by the names of their inputs."""
+    """The ways to the gradients, and their launches. Gradients go by the names of their inputs."""
 
     plan: Plan
     call: Attention
@@ -116,15 +124,21 @@ class _Backward:
     statistics: Tensor
     packing: dict[str, Any]  # Of the queries.
     scale: float
+    first_tiles: Tensor | None = None  # If short sequences are left out.
+
+    def short_sequences(self) -> None:
+        gradients = {name: self._gradient(name, sums=0)._asdict() for name in "qkv"}
+        launch_short(self.plan, self.call, self.dout, gradients, self.packing)
 
     def on_hopper(self, is_ordered: bool) -> None:
         side = self._side(hopper_tile(self._dim), is_key_side=True)
         side = side.scheduled(self.plan.target.sm_count, is_ordered=is_ordered)
         counters = self.plan.empty((1 + 2 * side.jobs,), U32)
-        dq, own = self._gradient("q", sums=1), self._own_gradients("kv", side)
+        dq, own = self._gradient("q", sums=side.chains), self._own_gradients("kv", side)
         self._prepare(dq._replace(sums=NO_SUMS) if is_ordered else dq, counters)
         self._hopper(side, {"q": dq} | own, counters, is_ordered)
-        self._finish(own if is_ordered else own | {"q": dq})
+        is_finished = is_ordered and side.chains == 1
+        self._finish(own if is_finished else own | {"q": dq}, side.tile.rows if is_ordered else 0)
 
     def in_one_pass(self) -> None:
         side = self._side_for("qkv")
@@ -135,11 +149,13 @@ class _Backward:
 
     def by_sides(self) -> None:
         self._prepare(self._no_gradient)
-        for found in ("kv", "q") if self._dim <= LARGEST_JOINT_DIM else "kvq":
+        gradients: dict[str, _Gradient] = {}
+        for found in ("kv", "q"):
             side = self._side_for(found)
-            gradients = self._own_gradients(found, side)
-            self._one_side(side, gradients)
-            self._finish(gradients)
+            own = self._own_gradients(found, side)
+            self._one_side(side, own)
+            gradients |= own
+        self._finish(gradients)
 
     @property
     def keys_met(self) -> int:
@@ -150,7 +166,7 @@ class _Backward:
         return padded_dim(self.dout.shape[3])
 
     def _side(self, tile: Tile, *, is_key_side: bool) -> Side:
-        return Side(self.call, self.packing, tile, is_key_side)
+        return Side(self.call, self.packing, tile, is_key_side, self.first_tiles)
 
     def _side_for(self, found: str) -> Side:
         tile = one_side_tile(found, self.dout.dtype, self._dim, self.plan.target.backend)
@@ -163,7 +179,7 @@ class _Backward:
     def _gradient(self, name: str, *, sums: int) -> _Gradient:
         """With this many float copies."""
         result = self.results[name]
-        strips = self._side(PREPARE_TILE, is_key_side=name != "q").pieces(STRIP_ROWS)
+        strips = self._side(PREPARE_TILE, is_key_side=name != "q").strips
         shape = *result.shape[:2], sums, strips, STRIP_ROWS * self._dim
         factor = 1.0 if name == "v" else self.scale
         return _Gradient(result, self.plan.empty(shape, F32) if sums else NO_SUMS, result.shape[3], factor)
@@ -205,6 +221,7 @@ class _Backward:
             counters=counters,
             side=side.fields(),
             score=call.score.fields,
+            chains=divisor(side.chains),
             jobs=side.jobs,
             is_ordered=is_ordered,
             reports_every_step=side.has_short_jobs,
@@ -215,31 +232,41 @@ class _Backward:
         tile = side.tile
         roles = {"d_scored": "k", "d_valued": "v", "dq": "q"} if side.is_key_side else {"d_scored": "q"}
         found = {role: gradients[name] for role, name in roles.items() if name in gradients}
-        row_operands = 2 if "d_scored" in found and not tile.holds_valued else 1
+        # A pair hands p over, and ds waits in two stages for dq.
+        score_bytes = tile.is_paired * F32.itemsize + ("dq" in found) * 2 * self.dout.dtype.itemsize
         self._sweep(
-            "one_side",
+            "paired" if tile.is_paired else "one_side",
             side,
             {role: found.get(role, self._no_gradient)._asdict() for role in ("d_scored", "d_valued", "dq")},
-            shared_rows=row_operands * tile.rows + 4 * tile.columns,
-            ds_bytes=2 * tile.rows * tile.columns * self.dout.dtype.itemsize if "dq" in found else 0,
-            kFindsScored="d_scored" in found,
-            kFindsValued="d_valued" in found,
+            shared_rows=(1 if tile.holds_rows else 2) * tile.rows + 4 * tile.columns,
+            extra_bytes=tile.rows * tile.columns * score_bytes,
             kAddsQueries="dq" in found,
-            kHoldsValued=tile.holds_valued,
+            kHoldsRows=tile.holds_rows,
         )
 
-    def _finish(self, gradients: dict[str, _Gradient]) -> None:
-        for name, gradient in gradients.items():
-            if gradient.sums.size:
-                side = self._side(PREPARE_TILE, is_key_side=name != "q")
-                self.plan.launch(
-                    self._kernel("finish", kRows=side.tile.rows),
-                    grid=side.jobs,
-                    block=32 * side.tile.warps,
-                    gradient=gradient._asdict(),
-                    side=side.fields(),
-                    splits=gradient.sums.shape[2],
-                )
+    def _finish(self, gradients: dict[str, _Gradient], keys_per_tile: int = 0) -> None:
+        """`keys_per_tile` is given if the copies of dq are those of chains."""
+        copies = {name: gradient.sums.shape[2] for name, gradient in gradients.items() if gradient.sums.size}
+        if not copies:
+            return
+        parts: dict[str, Any] = {}
+        for name in "qkv":
+            side = self._side(PREPARE_TILE, is_key_side=name != "q")
+            parts[f"d{name}"] = {
+                "gradient": gradients.get(name, self._no_gradient)._asdict(),
+                "side": side.fields(),
+                "jobs": side.jobs if name in copies else 0,
+                "copies": copies.get(name, 0),
+                "keys_per_tile": keys_per_tile if name == "q" else 0,
+            }
+        jobs = sum(part["jobs"] for part in parts.values())
+        channels = self._dim if jobs >= FINISH_BLOCKS * self.plan.target.sm_count else 16
+        self.plan.launch(
+            self._kernel("finish", kRows=PREPARE_TILE.rows, kChannels=channels),
+            grid=jobs * (self._dim // channels),
+            block=32 * PREPARE_TILE.warps,
+            **parts,
+        )
 
     def _sweep(
         self,
@@ -247,14 +274,14 @@ class _Backward:
         side: Side,
         members: dict[str, Any],
         shared_rows: int,
-        ds_bytes: int = 0,
+        extra_bytes: int = 0,
         **options: bool,
     ) -> None:
         """Launches a kernel that is built on sweep.cuh."""
         call, tile = self.call, side.tile
         queries, keys = {"scored": call.q, "valued": self.dout}, {"scored": call.k, "valued": call.v}
         tile_bytes = shared_rows * round_up(self._dim * self.dout.dtype.itemsize, 128)
-        shared_bytes = round_up(tile_bytes + 2 * tile.columns * STATISTICS * F32.itemsize, 1024) + ds_bytes
+        shared_bytes = round_up(tile_bytes + 2 * tile.columns * STATISTICS * F32.itemsize, 1024) + extra_bytes
         self.plan.launch(
             self._kernel(
                 name,
@@ -264,6 +291,7 @@ class _Backward:
                 kColumns=tile.columns,
                 kWarps=tile.warps,
                 kUsesWgmma=tile.uses_wgmma,
+                kIsPaired=tile.is_paired,
                 kSharedBytes=shared_bytes,
                 **options,
             ),

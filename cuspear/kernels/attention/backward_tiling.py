@@ -6,15 +6,19 @@ from cuspear.dtypes import F32, DType
 from cuspear.runtime.plan import round_up
 from cuspear.runtime.target import HOPPER
 
-LARGEST_JOINT_DIM = 128  # Above it, dk and dv of a warp's keys do not fit its registers together.
+LARGEST_JOINT_DIM = 128  # Above it, the three gradients do not fit a block's registers together.
+SHORT_KEYS = 64  # The most that short_sequences.cuh takes.
+COUNTED_ROWS = 128  # Of the tiles that count_tiles.cuh counts.
+STRIP_ROWS = 16
 
 
 class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int = 4
-    holds_valued: bool = False  # In registers, which spares shared memory and reads of it.
+    holds_rows: bool = False  # One operand's, in registers, which spares shared memory and reads of it.
     uses_wgmma: bool = False
+    is_paired: bool = False  # Whether two warps have each key, as in paired.cuh.
 
     @property
     def resident(self) -> int:
@@ -24,20 +28,26 @@ class Tile(NamedTuple):
 
 PREPARE_TILE = Tile(64, 16)
 
-# By the gradients that a launch of one_side.cuh finds, and then by the largest padded dim that each serves.
+# By the gradients that a launch finds, and then by the largest padded dim that each serves.
 # Two strips for each warp halve the reads of shared memory. The more keys, the fewer additions to dq.
 HALF_TILES = {
-    "qkv": {64: Tile(128, 32), 128: Tile(128, 32, warps=8, holds_valued=True)},
-    "kv": {64: Tile(128, 32), 128: Tile(64, 32, holds_valued=True)},
-    "q": {
-        64: Tile(128, 32, holds_valued=True),
-        128: Tile(64, 64, holds_valued=True),
-        256: Tile(64, 32, holds_valued=True),
+    "qkv": {64: Tile(128, 32), 128: Tile(128, 32, warps=8, holds_rows=True, is_paired=True)},
+    "kv": {
+        64: Tile(128, 32),
+        128: Tile(64, 32, holds_rows=True, is_paired=True),
+        192: Tile(64, 32, warps=8, holds_rows=True, is_paired=True),
+        256: Tile(64, 16, warps=8, holds_rows=True, is_paired=True),
     },
-    "k": {192: Tile(64, 32, holds_valued=True), 256: Tile(64, 16, holds_valued=True)},
-    "v": {256: Tile(64, 32)},
+    "q": {
+        64: Tile(128, 32, holds_rows=True),
+        128: Tile(64, 64, holds_rows=True),
+        256: Tile(64, 32, holds_rows=True),
+    },
 }
-FLOAT_TILES = {64: Tile(64, 32), 128: Tile(64, 16), 256: Tile(32, 8, warps=2)}
+FLOAT_TILES = {
+    "kv": {64: Tile(64, 32), 128: Tile(64, 16, warps=8, is_paired=True), 256: Tile(32, 8, is_paired=True)},
+    "q": {64: Tile(64, 32), 128: Tile(64, 16), 256: Tile(32, 8, warps=2)},
+}
 
 
 def hopper_tile(dim: int) -> Tile:
@@ -47,7 +57,8 @@ def hopper_tile(dim: int) -> Tile:
 
 def one_side_tile(found: str, dtype: DType, dim: int, backend: str) -> Tile:
     if backend == HOPPER and dtype != F32 and dim > LARGEST_JOINT_DIM:
-        # As many columns as shared memory takes. dv needs no v there.
-        return Tile(128, 64 if dim <= 192 or found == "v" else 48, warps=8, uses_wgmma=True)
-    tiles = FLOAT_TILES if dtype == F32 else HALF_TILES[found]
+        if found == "kv":
+            return Tile(64, 64, warps=8, uses_wgmma=True, is_paired=True)
+        return Tile(128, 64 if dim <= 192 else 48, warps=8, uses_wgmma=True)  # Shared memory takes no more.
+    tiles = (FLOAT_TILES if dtype == F32 else HALF_TILES)[found]
     return next(tile for most, tile in tiles.items() if most >= dim)

@@ -94,10 +94,15 @@ def _options(dtype: DType, dim: int) -> Iterator[Case]:
     yield case(1, 1, 1, 1500, 77)
     yield case(1, 1, 1, 20, 1500)
 
+    # So many tiles of keys at once that they add to dq in several chains.
+    yield case(1, 1, 1, 150, 2900, is_causal=True)
+    yield case(1, 1, 1, 1500, 1400, is_causal=True)
+
     packed = (1, 4, 2, 410, 410)
     yield case(*packed, packing=PACKING)
     yield case(*packed, packing=PACKING, is_causal=True, layout="bthd")
-    yield case(*packed, packing=PACKING, window=(40, 3))
+    yield case(*packed, packing=(0, 133, 133, 138, 401), window=(40, 3))
+    yield case(1, 1, 1, 2300, 2300, packing=(0, 2100, 2290))
     yield case(1, 8, 1, 900, 900, packing=(0, 600, 890), is_causal=True)
 
 
@@ -108,6 +113,18 @@ def _unordered(dim: int) -> Iterator[Case]:
     yield _case((1, 2, 1, 250, 900, dim), F16, window=(500, 70))
     yield _case((1, 2, 1, 1100, 1100, dim), packing=(0, 1000, 1090))
     yield _case((1, 2, 2, 70, 530, dim), mask=(BOOL, (70, 530)))
+
+
+def _short(dim: int) -> Iterator[Case]:
+    """With few SMs a block has teams of 1, 2 or 4 warps."""
+    for length in (2, 16, 17, 32, 33, 64):
+        yield _case((7, 5, 5, length, length, dim), is_causal=length % 2 == 0, deterministic=True)
+    yield _case((11, 9, 3, 50, 13, dim), F16, window=(5, 2), layout="bthd")
+    yield _case((9, 4, 2, 7, 30, dim), mask=(BF16, (9, 1, 7, 30)), is_causal=True)
+    bounds = tuple(itertools.accumulate((0, 1, 0, 16, 17, 65, 2, 32, 33, 300, 64, 3, 129, *[5] * 8)))
+    for unused in (0, 20, 100):
+        size = (1, 10, 5, bounds[-1] + unused, bounds[-1] + unused, dim)
+        yield _case(size, packing=bounds, is_causal=unused > 0, deterministic=True)
 
 
 def _scores() -> Iterator[Case]:
@@ -151,6 +168,8 @@ FAMILY = Family(
         *_options(F32, 64),
         *_unordered(64),
         *_unordered(128),
+        *_short(64),
+        *_short(128),
         *_scores(),
         _joined_case(),
     ],

@@ -7,7 +7,11 @@
 // ticket ends with kAllAdded, so malformed cu_seqlens cannot hang it either. The plan's schedule makes waits
 // rare.
 //
-// Without, every part is added as it comes, between a launch that clears the sums and one that rounds them.
+// Jobs that start together still set off one after another. Where that would take long, the tiles of keys are
+// dealt among several chains, each with a copy of the sums, and finish.cuh adds the copies.
+//
+// Without `is_ordered`, every part is added as it comes, between a launch that clears the sums and one that
+// rounds them.
 #pragma once
 #include "attention/backward/hopper/block.cuh"
 #include "ptx/bulk.cuh"
@@ -39,10 +43,10 @@ struct Adder {
         float* first;
         int count;
     };
-    INLINE Strips strips_of(const Job& job, int number) const {
+    INLINE Strips strips_of(const Ticket& job, int number) const {
         const Step step = args.side.template step<Block::kQueries>(job, number);
         const int first_query = step.first_column + Block::first_dq_query(consumer);
-        return {args.dq.strip_sums(job, step.head, 0, first_query) +
+        return {args.dq.strip_sums(job, step.head, job.chain, first_query) +
                     Block::first_dq_channel(consumer) * kStripRows,
                 clamp(ceil_div(job.columns - first_query, kStripRows), 0, 4)};
     }
@@ -64,8 +68,8 @@ struct Adder {
     INLINE void add_steps(const Ticket& ticket) {
         const Ticket job = ticket;
         u32* const progress = progress_of(args, job.number) + consumer;
-        const u32* const earlier_progress = progress - Block::kConsumers * args.side.band.value;
-        u32 seen = args.is_ordered && job.number >= args.side.band.value ? 0 : kAllAdded;
+        const u32* const earlier_progress = progress_of(args, job.earlier_number) + consumer;
+        u32 seen = job.earlier_number >= 0 ? 0 : kAllAdded;
         const auto wait_for_turn = [&](int number) {
             if (number >= job.inherits_below || seen >= ~u32(number)) return;
             seen = ptx::wait_for_count(earlier_progress, ~u32(number));

@@ -14,6 +14,7 @@ struct HopperArgs {
     View<u32, 1> counters;  // Zeros: one for the tickets, then each job's progress for each consumer.
     Side side;
     typename C::Score score;
+    Divisor chains;  // Of ordered additions to dq, each with a copy of the sums: see adder.cuh.
     int jobs, is_ordered;
     int reports_every_step;  // Of its progress, and not every other.
     float rate;
@@ -31,7 +32,9 @@ INLINE u32* progress_of(const HopperArgs<C>& args, int job) {
 
 // A job with its place among those that add to the same dq: see adder.cuh.
 struct Ticket : Job {
-    int number;          // From `jobs` on, there is no more work.
+    int number;  // From `jobs` on, there is no more work.
+    int chain;
+    int earlier_number;  // Of the job before it in its chain, or negative.
     int inherits_below;  // The steps below this one find sums that earlier keys have begun.
     int finishes_below;  // No later keys meet the steps below this one.
 };

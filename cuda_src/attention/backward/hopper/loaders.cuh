@@ -46,18 +46,21 @@ struct PairLoader {
 template <class C>
 INLINE Ticket draw_ticket(const HopperArgs<C>& args) {
     constexpr int kKeys = HopperBlock<C>::kKeys, kQueries = HopperBlock<C>::kQueries;
+    const Side& side = args.side;
+    const int jobs = side.tiles.quotient(args.jobs) * side.tile_count<kKeys>();
     const int number = __shfl_sync(kWholeWarp, ptx::lane() == 0 ? atomicAdd(args.counters.data, 1) : 0, 0);
-    Ticket ticket = {{}, number, kLargestInt, 0};
-    if (number < args.jobs) static_cast<Job&>(ticket) = args.side.template job<kKeys, kQueries>(number);
+    Ticket ticket = {{}, number < jobs ? number : args.jobs, 0, -1, kLargestInt, 0};
+    if (number < jobs) static_cast<Job&>(ticket) = side.job<kKeys, kQueries>(number);
     if (args.is_ordered && ticket.exists()) {
-        const auto met = [&](int first_key) {
-            return args.side.template steps_met<kKeys, kQueries>(ticket, first_key);
-        };
+        const auto met = [&](int first_key) { return side.steps_met<kKeys, kQueries>(ticket, first_key); };
         const auto exists = [&](int first_key) { return 0 <= first_key && first_key < ticket.rows; };
-        const int earlier = ticket.first_row - args.side.direction * kKeys,
-                  later = ticket.first_row + args.side.direction * kKeys;
+        const int link = side.direction * args.chains.value * kKeys;
+        const int earlier = ticket.first_row - link, later = ticket.first_row + link;
+        int tile = ticket.first_row / kKeys;
+        ticket.chain = args.chains.split_off(tile);
+        ticket.earlier_number = number - args.chains.value * side.band.value;
         ticket.inherits_below = exists(earlier) ? met(earlier).end : 0;
-        ticket.finishes_below = exists(later) ? met(later).begin : kLargestInt;
+        if (args.chains.value == 1) ticket.finishes_below = exists(later) ? met(later).begin : kLargestInt;
     }
     return ticket;
 }
