@@ -307,27 +307,46 @@ def test_any_packing_and_strides(device, data, tokens):
     assert_rms_close(views["state"], states)
 
 
+SEGMENTS = "deal chunk_scan join_segments correct_outputs"
+
+
 @pytest.mark.parametrize(
-    ("problem", "is_recurrent"),
+    ("problem", "kernels"),
     [
-        (Problem(64, 1, 2, stateful=True), True),
-        (Problem(1, 4, 2), True),
-        (Problem(1, 40, 2, packing=range(41)), True),
-        (Problem(1, 500, 2, dtype=F32), True),
-        (Problem(1, 500, 2, key_dim=100), True),
-        (Problem(1, 500, 2, value_dim=72), True),
-        (Problem(1, 500, 2, key_dim=96, value_dim=192), False),
-        (Problem(1, 500, 2, key_dim=256, value_dim=512), False),
-        (Problem(1, 500, 2, packing=(*range(80), 500)), False),
-        (Problem(1, 500, 2), False),
-        (Problem(1, 500, 2, key_dim=64, dtype=F16, packing=(0, 100, 500)), False),
+        (Problem(64, 1, 2, stateful=True), "recurrent"),
+        (Problem(1, 8, 2, stateful=True), "recurrent"),
+        (Problem(1, 8, 2), "short_sequences"),
+        (Problem(1, 9, 64), "chunk_scan"),
+        (Problem(1, 500, 64, dtype=F32), "chunk_scan"),
+        (Problem(1, 500, 64, key_dim=99, value_dim=100), "chunk_scan"),
+        (Problem(1, 500, 2, key_dim=256, value_dim=512), "lower_flags chunk_scan"),
+        (Problem(8, 1024, 64), "deal chunk_scan"),
+        (Problem(1, 8192, 2), SEGMENTS),
+        (Problem(1, 40, 8, packing=range(41), stateful=True), "deal chunk_scan recurrent"),
+        (Problem(1, 8192, 16, packing=(*range(80), 8192)), f"{SEGMENTS} short_sequences"),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
-def test_the_plan_chooses_from_shapes(problem, is_recurrent):
+def test_the_plan_chooses_from_shapes(problem, kernels):
     names = [launch.unit.kernel.name for launch in planned_launches(problem.case(), Target())]
-    assert names
-    assert (names == ["kda::recurrent"]) == is_recurrent
+    assert names == [f"kda::{name}" for name in kernels.split()]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", range(4))
+def test_any_lengths_are_dealt_whole(seed):
+    """More sequences than the dealer has threads, of all sizes. Each output counts its sequence's tokens."""
+    rng = np.random.default_rng(seed)
+    lengths = rng.permutation([*rng.integers(0, 40, 250 * seed), *rng.integers(40, 9000, 3)])
+    edges, heads = [0, *np.cumsum(lengths).tolist()], 1 + 3 * seed
+    rows = (1, edges[-1], heads)
+    # k' k beta is so small that the state just sums the values.
+    ones, zeros = put("cuda", np.ones((*rows, 1)), F32), put("cuda", np.zeros(rows), F32)
+    state = put("cuda", np.full((len(lengths), heads, 1, 1), 5), F32)
+    o = cs.kda(ones, ones * 2.0**-30, ones * 2.0**30, zeros, ones[..., 0], state=state, cu_seqlens=edges)
+    counts = np.concatenate([np.arange(6, 6 + n) for n in lengths])
+    assert_same(fetch(o)[0, :, :, 0], by_token(counts).repeat(heads, axis=1))
+    assert_same(fetch(state)[:, :, 0, 0], by_token(5 + lengths).repeat(heads, axis=1))
 
 
 def test_the_gpu_states_its_limit_on_keys():

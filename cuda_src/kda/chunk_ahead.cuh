@@ -16,7 +16,7 @@ namespace cuspear::kda {
 
 template <class C>
 struct Ahead {
-    using Chunk = PreparedChunk<C::kPaddedKeys>;
+    using Chunk = ChunkOf<C>;
     static_assert(sizeof(Chunk) == C::kChunkBytes);
 
     View<u8, 3> chunks;  // [slot, head, byte]
@@ -48,14 +48,14 @@ struct Ahead {
             if (slot >= slots) continue;
             const auto [run, is_unused] = Slot<1>::at(packing, slot);
             if (run.length > 0 && !is_unused) {
-                const Preparer<C> preparer(inputs, scratch.bias, head);
-                preparer.prefetch(run);
+                const Preparer<C> preparer = {inputs, scratch.bias, head};
+                preparer.prefetch(inputs, head, run);
                 scratch.bias.load(inputs.activations, head);
                 __syncwarp();
                 preparer.prepare(*reinterpret_cast<Chunk*>(chunks.at(slot, head)), scratch.system, run);
             }
             __syncwarp();
-            if (ptx::lane() == 0) ptx::raise_flag(ready.at(slot, head));
+            if (ptx::fresh_lane() == 0) ptx::raise_flag(ready.at(slot, head));
         }
     }
 

@@ -1,8 +1,9 @@
-// The delta rule over whole sequences, a chunk at a time.
+// The delta rule over whole sequences or their segments, a chunk at a time.
 //
 // Options: those of scan_block.cuh.
 #pragma once
 #include "kda/scan_block.cuh"
+#include "kda/segments.cuh"
 
 namespace cuspear::kda {
 
@@ -10,56 +11,45 @@ template <class C>
 struct ChunkScanArgs {
     Scans<C> scans;
     View<const typename C::T, 4> v;
-    View<typename C::T, 4> out;
-    View<float, 4> state;  // Optional.
-};
-
-// Writes a strip of the outputs of `run`, from one chunk to the next.
-template <class C>
-struct StripWriter {
-    TokenRun run;
-    typename C::T* even_row;
-    i64 stride;
-
-    INLINE void write_next(const TokenStrip& strip) {
-        StripRow rows[2];
-        strip.to_rows<typename C::T>(rows);
-        UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
-            if (run.has_mine(odd)) *reinterpret_cast<StripRow*>(even_row + odd * stride) = rows[odd];
-        }
-        run = run.from_chunk(1);
-        even_row = ptx::advance(even_row, kChunkTokens * stride);
-    }
+    View<typename C::T, 4> out;  // Its rows have room for whole fours of columns.
+    View<float, 4> state;        // Optional.
+    SegmentResults<C> results;   // If the schedule may have segments.
 };
 
 template <class C>
-INLINE void scan_sequences(ScanBlock<C>& block, const ChunkScanArgs<C>& args) {
-    const Packing& packing = args.scans.packing;
-    const auto writer_of = [&](TokenRun run) {
-        return StripWriter<C>{run, block.my_row(args.out, run), args.out.stride[1]};
-    };
-    int sequence = block.first_sequence;
-    for (; sequence < packing.count; sequence += args.scans.stride) {
-        const TokenRun run = TokenRun::of(packing, sequence);
-        if (run.length == 0) continue;
-        StateStrip<C> state = block.load_state(args.state, sequence);
-        StripWriter<C> writer = writer_of(run);
-        block.template scan<false>(
-            run, args.v,
-            [&](const auto& chunk, TokenStrip v) { return state.template take_in<true>(chunk, v); },
-            [&](const TokenStrip& out, int) { writer.write_next(out); });
-        block.store_state(args.state, sequence, state);
-    }
-    if (packing.cu_seqlens && sequence == packing.count) {  // The tokens past the last sequence.
-        for (auto writer = writer_of(TokenRun::of(packing, sequence)); writer.run.length > 0;)
-            writer.write_next({});
+INLINE void scan_stint(ScanBlock<C>& block, const ChunkScanArgs<C>& args) {
+    using T = typename C::T;
+    const Stint& stint = block.stint;
+    const View<T, 4>& out = stint.kind == Piece::kTransition ? args.results.responses : args.out;
+    TokenRun left = stint.run.from_chunk(stint.begin);
+    T* even_row = block.my_row(out, left);
+    const i64 stride = out.stride[1];
+    if (4 * quad_lane() >= block.columns()) left.length = 0;
+
+    StateStrip<C> state = block.load_state(args.state);
+    block.template scan<false>(
+        args.v, [&](const auto& chunk, TokenStrip v) { return state.template take_in<true>(chunk, v); },
+        [&](const TokenStrip& strip, int) {
+            strip.store(even_row, stride, left);
+            left = left.from_chunk(1);
+            even_row = ptx::advance(even_row, kChunkTokens * stride);
+        });
+
+    if (block.hand_over(state)) return;
+    const bool is_transition = stint.kind == Piece::kTransition;
+    if (stint.segment >= 0 && !is_transition) {
+        state.store_by_columns(args.results.exits.at(stint.segment, stint.head, block.strip()));
+    } else {
+        block.store_state(is_transition ? args.results.transitions : args.state,
+                          is_transition ? stint.segment : stint.sequence, state,
+                          is_transition ? kStripColumns : block.columns());
     }
 }
 
 template <class C>
 __global__ void __launch_bounds__(C::kWarps* kWarpSize, 1)
     chunk_scan(const __grid_constant__ ChunkScanArgs<C> args) {
-    ScanBlock<C>::run(args.scans, [&](ScanBlock<C>& block) { scan_sequences(block, args); }, [](auto&...) {});
+    ScanBlock<C>::run(args.scans, [&](ScanBlock<C>& block) { scan_stint(block, args); }, [](auto&...) {});
 }
 
 }  // namespace cuspear::kda

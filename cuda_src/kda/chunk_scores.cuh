@@ -38,14 +38,21 @@ struct ChannelDecays {
 struct Slice {
     float values[2][4];
 
-    // As a 16-bit B operand.
-    template <class T>
-    INLINE Words rounded() const {
-        Words words;
-        UNROLLED_FOR (int i = 0; i < 4; i++) {
-            words.values[i] = ptx::pack_pair<T>(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
+    INLINE Floats token(int odd) const {
+        return {values[odd][0], values[odd][1], values[odd][2], values[odd][3]};
+    }
+
+    // As a PreparedChunk's Operands.
+    template <class T, class Operands>
+    INLINE void store(Operands& operands) const {
+        if constexpr (kIsHalf<T>) {
+            Words words;
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                words.values[i] = ptx::pack_pair<T>(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
+            operands[ptx::lane()] = words;
+        } else {
+            UNROLLED_FOR (int odd = 0; odd < 2; odd++) operands[odd][ptx::lane()] = token(odd);
         }
-        return words;
     }
     INLINE void scale_if(bool wanted, int channel, float factor) {
         UNROLLED_FOR (auto& token : values)
@@ -54,19 +61,34 @@ struct Slice {
 };
 
 // d[i, j] += sum(a_i b_j)
+template <class T>
 INLINE void add_dot_products(float (&d)[8], const Slice& a, const Slice& b) {
-    UNROLLED_FOR (int c = 0; c < 4; c += 2) {
-        const Floats rows = {a.values[0][c], a.values[1][c], a.values[0][c + 1], a.values[1][c + 1]};
-        UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
-            multiply_add_tf32(d + 4 * odd, rows, b.values[odd][c], b.values[odd][c + 1]);
-        }
-    }
+    Floats rows[2];
+    UNROLLED_FOR (int i = 0; i < 8; i++) rows[i / 4].values[i % 4] = a.values[i % 2][i / 2];
+    multiply_add_floats<T, 2>(d, rows, {b.token(0), b.token(1)});
 }
 
 // The lower triangle of sum(x_i k_j e(i, j)), summed slice by slice.
+template <class T>
 struct Triangle {
-    float joins[kJoins][8] = {};  // Each is right only where i and j lie in the two halves that it joins.
+    // A join's products are right only where i and j lie in the two halves that it joins. With 16-bit data
+    // tensor cores sum them all, each join's apart; float32 is added by hand, and only where it is right.
+    static constexpr int kSums = kIsHalf<T> ? kJoins : 1;
+    float joins[kSums][8] = {};
     float diagonal[2] = {}, odd_by_even = 0.f;  // Of this quad's tokens.
+
+    INLINE void add(int join, const Slice& x, const Slice& written) {
+        if constexpr (kIsHalf<T>) {
+            add_dot_products<T>(joins[join], x, written);
+        } else {
+            float products[8];
+            UNROLLED_FOR (float& product : products) product = -0.f;  // Which the compiler need not add.
+            add_dot_products<T>(products, x, written);
+            UNROLLED_FOR (int i = 0; i < 8; i++) {
+                if ((quad() ^ (2 * quad_lane() + i % 2)) >> join == 1) joins[0][i] += products[i];
+            }
+        }
+    }
 
     INLINE void finish() {
         UNROLLED_FOR (float& sum : diagonal) sum = quad_sum(sum);
@@ -79,7 +101,7 @@ struct Triangle {
         UNROLLED_FOR (int column = 0; column < 4; column++) {
             const int its_quad = 2 * quad_lane() + column / 2, its_odd = column % 2;
             float value = odd == its_odd ? diagonal[odd] : odd ? odd_by_even : 0.f;
-            UNROLLED_FOR (int join = 0; join < kJoins; join++) {
+            UNROLLED_FOR (int join = 0; join < kSums; join++) {
                 if ((quad() ^ its_quad) >> join) value = joins[join][4 * its_odd + 2 * odd + column / 2];
             }
             row.values[column] = its_quad > quad() ? 0.f : value;
@@ -88,8 +110,9 @@ struct Triangle {
     }
 };
 
+template <class T>
 struct Scores {
-    Triangle queries, keys;  // P; N, with the keys' squared lengths on its diagonal.
+    Triangle<T> queries, keys;  // P; N, with the keys' squared lengths on its diagonal.
     float query_squares[2] = {};
 
     // Adds a slice, and turns q into Qp and k into Kp. Returns Kr.
@@ -111,8 +134,8 @@ struct Scores {
             }
         }
         UNROLLED_FOR (int join = 0; join < kJoins; join++) {
-            add_dot_products(queries.joins[join], q, written);
-            add_dot_products(keys.joins[join], k, written);
+            queries.add(join, q, written);
+            keys.add(join, k, written);
             UNROLLED_FOR (int c = 0; c < 4; c++) {
                 q.scale_if(in_later_half(join), c, decays[c].other_half[join]);
                 k.scale_if(in_later_half(join), c, decays[c].other_half[join]);

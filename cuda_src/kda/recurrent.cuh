@@ -1,4 +1,4 @@
-// The delta rule a token at a time, in float32: for decode, and for whatever the chunked kernels do not take.
+// The delta rule a token at a time, in float32: for decode, and other steps of a few tokens.
 //
 // A thread block takes some value columns of one head of one sequence, and holds that part of the state in
 // registers from the first token to the last.
@@ -20,6 +20,7 @@ struct RecurrentArgs {
     Divisor parts;  // Thread blocks across a head's columns.
     Divisor heads;
     int value_dim;
+    int longest;  // Longer sequences are left to another kernel.
     // If the states are one dense array and memory is the limit: each block's share of it, in floats, and how
     // many blocks ahead it is prefetched. That keeps reads flowing while blocks compute and write.
     int share, lead;
@@ -57,6 +58,7 @@ __global__ void __launch_bounds__(kWarpSize* C::kWarps, C::StateStrides::kKey ==
         for (int token = span.begin; token < span.end; token++) report(token, {});
         return;
     }
+    if (C::kTokens > 1 && span.end - span.begin > args.longest) return;
 
     // The small loads go first, so that the gates are ready when the state arrives.
     stream.start(span);

@@ -1,16 +1,19 @@
-// A thread block that scans chunks: some value columns of one head, in one sequence after another.
+// A thread block that scans chunks: some value columns of one head and sequence or, if kDealt, of one after
+// another as a Schedule says.
 //
-// Its first kScanners warps each carry a strip of the state from chunk to chunk. kProducers others take turns
-// to fill a ring with PreparedChunks: they prepare them on the spot or, if kPreparedAhead, fetch them from
-// the blocks of chunk_ahead.cuh. The ring runs on into the next sequence, which keeps short ones quick.
+// Its first warps, the scanners, each carry a strip of the state from chunk to chunk. Up to kProducers others
+// take turns to fill a ring with PreparedChunks: they prepare them on the spot or, if kPreparedAhead, fetch
+// them from the blocks of chunk_ahead.cuh. The ring runs on into the next stint, which keeps short ones
+// quick.
 //
-// Options: kWarps, kScanners, kProducers, kStages, kRowsAhead, kSharedBytes, kPreparedAhead; and those of
-// chunk_ahead.cuh.
+// Options: kWarps, kScanners, kProducers, kStages, kRowsAhead, kSharedBytes, kPreparedAhead, kDealt; and
+// those of chunk_ahead.cuh.
 #pragma once
 #include "common/ring.cuh"
 #include "common/shared_tile.cuh"
 #include "kda/chunk_ahead.cuh"
 #include "kda/chunk_state.cuh"
+#include "kda/schedule.cuh"
 #include "ptx/grid.cuh"
 
 namespace cuspear::kda {
@@ -19,39 +22,39 @@ namespace cuspear::kda {
 template <class C>
 struct Scans {
     Inputs<C> inputs;
-    Ahead<C> ahead;  // Without blocks, unless kPreparedAhead.
+    Ahead<C> ahead;     // Without blocks, unless kPreparedAhead.
+    Schedule schedule;  // If kDealt.
     Packing packing;
     Divisor heads;
-    Divisor parts;  // Blocks across a head's strips.
-    int strips;
-    int stride;  // From one of a block's sequences to its next.
+    Divisor parts;  // Blocks across a head's strips, unless kDealt.
+    int value_dim;
+    int skipped;  // Sequences of up to this many tokens are left out.
 };
 
 template <class C>
 struct ScanBlock {
     using T = typename C::T;
-    using Chunk = PreparedChunk<C::kPaddedKeys>;
+    using Chunk = ChunkOf<C>;
     using Ring = ThreadRing<C::kStages>;
     // A producer must not get two turns of the ring ahead: barriers tell only odd turns from even ones.
     static_assert(C::kProducers <= C::kStages);
-    static_assert(C::kProducers <=
-                  (C::kScanners <= 2 ? C::kWarps / 4 * (4 - C::kScanners) : C::kWarps - C::kScanners));
 
     struct Shared {
         Chunk stages[C::kStages];
-        StripRow rows[C::kScanners][C::kRowsAhead][2][kWarpSize];  // Each lane reads only what it copied.
-        HeadBias<C> bias;
+        StripRow<T> rows[C::kScanners][C::kRowsAhead][2][kWarpSize];  // Each lane reads only what it copied.
+        HeadBias<C> biases[C::kProducers];
         Ring ring;
+        Route routes[C::kDealt ? C::kWarps : 1];
     };
 
     const Scans<C>& scans;
     Shared& shared;
-    int warp, part, head, first_sequence;
-    bool goes_back;
+    int warp;
+    Stint stint;
     typename Ring::Cursor at;
 
-    // The whole of a kernel. Scanners call scan(block), and producers call finish(block, chunk, its tokens)
-    // before they pass a chunk on.
+    // The whole of a kernel. Scanners call scan(block) for each stint, and producers call finish(stint,
+    // chunk, its tokens) before they pass a chunk on.
     template <class Scan, class Finish>
     static INLINE void run(const Scans<C>& scans, Scan scan, Finish finish) {
         const int warp = ptx::warp();
@@ -64,55 +67,67 @@ struct ScanBlock {
             }
         }
 
-        ScanBlock block(scans, warp);
-        const int scanners = min(C::kScanners, scans.strips - block.part * C::kScanners);
-        if (warp == 0) block.shared.ring.init(scanners);
-        if (warp == 1 && !C::kPreparedAhead) block.shared.bias.load(scans.inputs.activations, block.head);
+        ScanBlock block = {scans, dynamic_shared<Shared, C::kSharedBytes>(), warp};
+        block.stint = block.first_stint();
+        if (warp == 0) block.shared.ring.init(block.scanners());
         __syncthreads();
-        if (warp < scanners) {
-            scan(block);
-        } else if (warp >= C::kScanners && block.producer() < C::kProducers) {
+        if (warp < block.scanners()) {
+            for (; block.stint.exists(); block.stint = block.stint_after(block.stint)) {
+                if (block.columns() > 0) {
+                    scan(block);
+                } else {
+                    block.let_chunks_pass();
+                }
+            }
+        } else if (block.producer() < block.producers()) {
             block.produce(finish);
         }
     }
 
-    // Of a scanner.
-    INLINE int strip() const { return part * C::kScanners + warp; }
+    // Of a scanner: its strip, and how many columns exist from that one's first on.
+    INLINE int strip() const { return stint.part * scanners() + warp; }
+    INLINE int columns() const {
+        return (stint.kind == Piece::kTransition ? C::kKeyDim : scans.value_dim) - strip() * kStripColumns;
+    }
 
     // This lane's part of the row of its even token, in the first chunk of `run`.
     template <class Element>
     INLINE Element* my_row(const View<Element, 4>& view, TokenRun run) const {
-        return ptx::advance(view.at(run.batch, run.my_token(0), head),
+        return ptx::advance(view.at(run.batch, run.my_token(0), stint.head),
                             strip() * kStripColumns + 4 * quad_lane());
     }
 
-    // A scanner's way through a sequence. For each chunk it calls step(chunk, its strip of `given`), frees
-    // the chunk, and calls write(the step's result, the chunk's index).
+    // A scanner's way through its stint. For each chunk it calls step(chunk, its strip of `given`), frees the
+    // chunk, and calls write(the step's result, the chunk's index). A transition is given zeros.
     template <bool kBack, class Step, class Write>
-    INLINE void scan(TokenRun run, const View<const T, 4>& given, Step step, Write write) {
-        const int chunks = run.chunks();
-        const auto index_at = [&](int turn) { return kBack ? chunks - 1 - turn : turn; };
-        const T* even_row = my_row(given, run.from_chunk(index_at(0)));
+    INLINE void scan(const View<const T, 4>& given, Step step, Write write) {
+        const TokenRun run = stint.run;
+        const int turns = stint.end - stint.begin, first = stint.chunk_at(stint.begin);
+        const int bytes =
+            stint.kind == Piece::kTransition ? 0 : clamp(columns() - 4 * quad_lane(), 0, 4) * sizeof(T);
+        const auto index_at = [&](int turn) { return kBack ? first - turn : first + turn; };
+        const T* even_row = my_row(given, run.from_chunk(first));
         const auto landing = [&](u32 turn, int odd) {
             return &shared.rows[warp][turn % C::kRowsAhead][odd][ptx::lane()];
         };
         const auto request = [&](int turn) {
             UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
-                const bool exists = (!kBack || turn < chunks) && run.from_chunk(index_at(turn)).has_mine(odd);
-                ptx::copy_async<sizeof(StripRow)>(ptx::shared_address(landing(turn, odd)),
-                                                  even_row + odd * given.stride[1],
-                                                  exists ? sizeof(StripRow) : 0);
+                const bool exists = (!kBack || turn < turns) && run.from_chunk(index_at(turn)).has_mine(odd);
+                ptx::copy_async<sizeof(StripRow<T>)>(ptx::shared_address(landing(turn, odd)),
+                                                     even_row + odd * given.stride[1], exists ? bytes : 0);
             }
             ptx::commit_copies();
             even_row = ptx::advance(even_row, (kBack ? -kChunkTokens : kChunkTokens) * given.stride[1]);
         };
         UNROLLED_FOR (int turn = 0; turn < C::kRowsAhead; turn++) request(turn);
+        if constexpr (C::kDealt) prefetch_rows(given, stint_after(stint));
+        park_stint();
 
 #pragma unroll 1
-        for (int turn = 0; turn < chunks; turn++, at.next()) {
+        for (int turn = 0; turn < turns; turn++, at.next()) {
             shared.ring.wait_until_full(at);
             ptx::wait_for_copies<C::kRowsAhead - 1>();
-            const StripRow rows[2] = {*landing(turn, 0), *landing(turn, 1)};
+            const StripRow<T> rows[2] = {*landing(turn, 0), *landing(turn, 1)};
             const auto result = step(shared.stages[at.stage], TokenStrip::from_rows<T>(rows));
             __syncwarp();
             shared.ring.release(at.stage);
@@ -120,85 +135,146 @@ struct ScanBlock {
             write(result, index_at(turn));
         }
         ptx::wait_for_copies<0>();
+        resume_stint();
     }
 
-    // A scanner's strip of an optional state, or zeros. The next sequence's starts on its way into L2.
+    // The strip that a scanner begins its stint with: the one handed over, or that of an optional state, or
+    // zeros. The next stint's starts on its way into L2.
     template <class Float>
-    INLINE StateStrip<C> load_state(const View<Float, 4>& states, int sequence) const {
+    INLINE StateStrip<C> load_state(const View<Float, 4>& states) const {
         StateStrip<C> state;
-        if (!states) return state;
-        const float* stored = states.at(sequence, head, 0, strip() * kStripColumns);
-        state.for_each(stored, states.stride, [](float& x, float given) { x = given; });
-        if (sequence + scans.stride < scans.packing.count) {
-            for (int channel = ptx::lane(); channel < C::kKeyDim; channel += kWarpSize)
-                ptx::prefetch_to_l2(stored + scans.stride * states.stride[0] + channel * states.stride[2]);
+        if (C::kDealt && stint.begin > 0) {
+            ptx::wait_for_flag(scans.schedule.ready.at(blockIdx.x - 1, warp));
+            state.load_by_columns(scans.schedule.handed_over.at(blockIdx.x - 1, warp));
+        } else if (stint.kind == Piece::kTransition) {
+            state.set_to_identity(strip() * kStripColumns);
+        } else if (states && stint.kind == Piece::kFromStart) {
+            state.for_each(states.at(stint.sequence, stint.head, 0, strip() * kStripColumns), states.stride,
+                           columns(), [](float& x, float given) { x = given; });
         }
+        if (C::kDealt && states) prefetch_state(states, stint_after(stint));
         return state;
     }
 
-    INLINE void store_state(const View<float, 4>& states, int sequence, StateStrip<C>& state) const {
+    // Hands the strip over if the piece goes on, and says whether it did.
+    INLINE bool hand_over(const StateStrip<C>& state) const {
+        if (!C::kDealt || stint.end == stint.run.chunks()) return false;
+        state.store_by_columns(scans.schedule.handed_over.at(blockIdx.x, warp));
+        __syncwarp();
+        if (ptx::lane() == 0) ptx::raise_flag(scans.schedule.ready.at(blockIdx.x, warp));
+        return true;
+    }
+
+    INLINE void store_state(const View<float, 4>& states, int row, StateStrip<C>& state, int columns) const {
         if (!states) return;
-        state.for_each(states.at(sequence, head, 0, strip() * kStripColumns), states.stride,
+        state.for_each(states.at(row, stint.head, 0, strip() * kStripColumns), states.stride, columns,
                        [](float x, float& stored) { stored = x; });
     }
 
   private:
-    // A producer's place among the block's chunks.
-    struct Place {
-        int sequence, turn;
-        TokenRun run;
-    };
-
-    INLINE ScanBlock(const Scans<C>& scans, int warp)
-        : scans(scans), shared(dynamic_shared<Shared, C::kSharedBytes>()), warp(warp) {
+    INLINE Stint first_stint() const {
+        if constexpr (C::kDealt) return shared.routes[warp].start(scans.schedule);
         int scan = blockIdx.x - scans.ahead.blocks;
-        part = scans.parts.split_off(scan);
-        goes_back = C::kDirections == 2 && scan % 2 == 0;
-        first_sequence = u32(scan) / C::kDirections;
-        head = scans.heads.split_off(first_sequence);
+        const int part = scans.parts.split_off(scan);
+        int sequence = u32(scan) / C::kDirections;
+        const int head = scans.heads.split_off(sequence);
+        const TokenRun run = TokenRun::of(scans.packing, sequence);
+        const Piece piece = {run, sequence,         part, C::kDirections == 2 && scan % 2 == 0,
+                             -1,  Piece::kFromStart};
+        return {piece, head, run.length > scans.skipped ? 0 : -1, 0, run.chunks()};
+    }
+    INLINE Stint stint_after(Stint done) const {
+        if constexpr (C::kDealt) return shared.routes[warp].after(scans.schedule, done);
+        done.index = -1;
+        return done;
     }
 
-    // Which producer this warp is; kProducers or more for none. Warp w runs on scheduler w % 4, and one or
-    // two scanners have theirs to themselves.
-    INLINE int producer() const {
-        if constexpr (C::kScanners > 2) return warp - C::kScanners;
-        return warp % 4 < C::kScanners ? C::kProducers : warp - (warp / 4 + 1) * C::kScanners;
+    INLINE int scanners() const { return C::kDealt ? shared.routes[warp].scanners : C::kScanners; }
+    INLINE void park_stint() const {
+        if constexpr (!C::kDealt) return;
+        __syncwarp();
+        if (ptx::lane() == 0) shared.routes[warp].parked = stint;
+        __syncwarp();
+    }
+    INLINE void resume_stint() {
+        if constexpr (C::kDealt) stint = shared.routes[warp].parked;
     }
 
-    // Past the block's last chunk, the place has no tokens.
-    INLINE void skip(Place& place, int chunks) const {
-        for (place.turn += chunks; place.turn >= place.run.chunks();) {
-            place.turn -= place.run.chunks();
-            place.sequence += scans.stride;
-            place.run = {};
-            if (place.sequence >= scans.packing.count) break;
-            place.run = TokenRun::of(scans.packing, place.sequence);
+    INLINE void let_chunks_pass() {
+#pragma unroll 1
+        for (int turn = stint.begin; turn < stint.end; turn++, at.next()) {
+            shared.ring.wait_until_full(at);
+            shared.ring.release(at.stage);
         }
     }
-    INLINE int index_at(Place place) const {
-        return goes_back && place.run.length ? place.run.chunks() - 1 - place.turn : place.turn;
+
+    // Of this warp's strip of the values in a later stint, or -1 if it has none.
+    INLINE int first_column(const Stint& next) const {
+        const int column = (next.part * scanners() + warp) * kStripColumns;
+        return next.exists() && next.kind != Piece::kTransition && column < scans.value_dim ? column : -1;
+    }
+    INLINE void prefetch_rows(const View<const T, 4>& given, const Stint& next) const {
+        const int column = first_column(next), row = ptx::fresh_lane();
+        if (column >= 0 && row < next.run.length && next.goes_back == stint.goes_back)
+            ptx::prefetch_to_l2(given.at(next.run.batch, next.run.token + row, next.head, column));
+    }
+    template <class Float>
+    INLINE void prefetch_state(const View<Float, 4>& states, const Stint& next) const {
+        const int column = first_column(next);
+        if (column < 0 || next.kind != Piece::kFromStart) return;
+        for (int channel = ptx::fresh_lane(); channel < C::kKeyDim; channel += kWarpSize)
+            ptx::prefetch_to_l2(states.at(next.sequence, next.head, channel, column));
+    }
+
+    // Which producer this warp is; producers() or more for none. Warp w runs on scheduler w % 4, and one or
+    // two scanners have theirs to themselves.
+    INLINE int producer() const {
+        if constexpr (C::kDealt || C::kScanners > 2) return warp - scanners();
+        return warp % 4 < C::kScanners ? C::kProducers : warp - (warp / 4 + 1) * C::kScanners;
+    }
+    INLINE int producers() const { return min(C::kProducers, C::kWarps - scanners()); }
+
+    // A producer's stint begins at the turn that it does next.
+    INLINE void skip(int turns) {
+        for (stint.begin += turns; stint.exists() && stint.begin >= stint.end;) {
+            const int beyond = stint.begin - stint.end;
+            stint = stint_after(stint);
+            stint.begin += beyond;
+        }
+    }
+    INLINE int next_chunk() const { return C::kDirections == 2 ? stint.chunk_at(stint.begin) : stint.begin; }
+    INLINE void prefetch_chunk() const {
+        if (!C::kPreparedAhead && stint.exists())
+            Preparer<C>::prefetch(scans.inputs, stint.head, stint.run.from_chunk(next_chunk()));
     }
 
     template <class Finish>
     INLINE void produce(Finish finish) {
-        const Preparer<C> preparer(scans.inputs, shared.bias, head);
-        Place place = {first_sequence - scans.stride};
-        skip(place, producer());
-        if constexpr (!C::kPreparedAhead) preparer.prefetch(place.run.from_chunk(index_at(place)));
-        for (at.skip(producer()); place.run.length > 0; at.skip(C::kProducers)) {
-            const int sequence = place.sequence, index = index_at(place);
-            const TokenRun tokens = place.run.from_chunk(index);
+        HeadBias<C>& bias = shared.biases[producer()];
+        int head_of_bias = -1;
+        skip(producer());
+        prefetch_chunk();
+        for (at.skip(producer()); stint.exists(); at.skip(producers())) {
+            const Stint now = stint;
+            const int index = next_chunk();
+            const TokenRun tokens = now.run.from_chunk(index);
             Chunk& chunk = shared.stages[at.stage];
-            skip(place, C::kProducers);
-            shared.ring.wait_until_empty(at);
+            skip(producers());
             if constexpr (C::kPreparedAhead) {
-                scans.ahead.fetch(chunk, Slot<1>::first_of(scans.packing, sequence) + index, head);
+                shared.ring.wait_until_empty(at);
+                scans.ahead.fetch(chunk, Slot<1>::first_of(scans.packing, now.sequence) + index, now.head);
             } else {
-                preparer.prefetch(place.run.from_chunk(index_at(place)));
+                const Preparer<C> preparer = {scans.inputs, bias, now.head};
+                if (now.head != head_of_bias) bias.load(scans.inputs.activations, head_of_bias = now.head);
+                __syncwarp();
+                shared.ring.wait_until_empty(at);
+                prefetch_chunk();
+                park_stint();
                 preparer.prepare(chunk, chunk.solve, tokens);
+                resume_stint();
             }
             __syncwarp();
-            finish(*this, chunk, tokens);
+            finish(now, chunk, tokens);
             shared.ring.publish(at);
         }
     }

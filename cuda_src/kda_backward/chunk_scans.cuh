@@ -15,20 +15,21 @@ struct ChunkScansArgs {
 };
 
 template <bool kBack, class C>
-INLINE void record_sequence(ScanBlock<C>& block, const Recording<C>& recording, int sequence) {
+INLINE void record_stint(ScanBlock<C>& block, const Recording<C>& recording) {
     const Packing& packing = block.scans.packing;
     const Tape<C>& tape = recording.tape;
-    const TokenRun run = TokenRun::of(packing, sequence);
+    const TokenRun run = block.stint.run;
+    const int sequence = block.stint.sequence, head = block.stint.head;
     const int first_slot = Tape<C>::Span::first_of(packing, sequence);
-    StateStrip<C> state = block.load_state(recording.start(kBack), sequence);
+    StateStrip<C> state = block.load_state(recording.start(kBack));
     const auto record_state_before = [&](u32 index) {
-        record(tape.states(kBack).at(first_slot + index / C::kSpanChunks, block.head, block.strip()), state);
+        record(tape.states(kBack).at(first_slot + index / C::kSpanChunks, head, block.strip()), state);
     };
-    if (run.length > 0) record_state_before(kBack ? run.chunks() - 1 : 0);
+    if (run.length > 0 && block.stint.begin == 0) record_state_before(kBack ? run.chunks() - 1 : 0);
 
-    float* rows = tape.rows(kBack).at(run.batch, block.head, block.strip(), run.token);
+    float* rows = tape.rows(kBack).at(run.batch, head, block.strip(), run.token);
     block.template scan<kBack>(
-        run, recording.given(kBack),
+        recording.given(kBack),
         [&](const auto& chunk, TokenStrip given) {
             return kBack ? step_back(state, chunk, given, recording.scale)
                          : state.template take_in<false>(chunk, given);
@@ -38,13 +39,8 @@ INLINE void record_sequence(ScanBlock<C>& block, const Recording<C>& recording, 
             const u32 next = kBack ? index - 1 : index + 1;
             if ((next + kBack) % C::kSpanChunks == 0 && next < run.chunks()) record_state_before(next);
         });
-    if constexpr (kBack) block.store_state(recording.dentry, sequence, state);
-}
-
-template <bool kBack, class C>
-INLINE void record_sequences(ScanBlock<C>& block, const Recording<C>& recording) {
-    for (int n = block.first_sequence; n < block.scans.packing.count; n += block.scans.stride)
-        record_sequence<kBack>(block, recording, n);
+    if (!block.hand_over(state) && kBack)
+        block.store_state(recording.dentry, sequence, state, block.columns());
 }
 
 template <class C, class Chunk>
@@ -59,17 +55,17 @@ template <class C>
 __global__ void __launch_bounds__(C::kWarps* kWarpSize, 1)
     chunk_scans(const __grid_constant__ ChunkScansArgs<C> args) {
     const auto scan = [&](ScanBlock<C>& block) {
-        if (block.goes_back) {
-            record_sequences<true>(block, args.recording);
+        if (block.stint.goes_back) {
+            record_stint<true>(block, args.recording);
         } else {
-            record_sequences<false>(block, args.recording);
+            record_stint<false>(block, args.recording);
         }
     };
-    const auto finish = [&](const ScanBlock<C>& block, auto& chunk, TokenRun tokens) {
-        if (block.goes_back) {
+    const auto finish = [&](const Stint& stint, auto& chunk, TokenRun tokens) {
+        if (stint.goes_back) {
             turn_around(chunk);
-        } else if (block.part == 0) {
-            record_factors(args.recording.tape, chunk, tokens, block.head);
+        } else if (stint.part == 0) {
+            record_factors(args.recording.tape, chunk, tokens, stint.head);
         }
         __syncwarp();
     };

@@ -1,36 +1,37 @@
-"""Plans for the delta rule: chunks on tensor cores for prefill, and a token at a time for the rest."""
+"""Plans for the delta rule: chunks on tensor cores, but for sequences of a few tokens."""
 
 from typing import Any
 
-from cuspear.dtypes import F32
-from cuspear.kernels.copy import staged_output
-from cuspear.kernels.kda.inputs import Fields, Inputs
+from cuspear.kernels.kda.chunked import plan_chunked
+from cuspear.kernels.kda.inputs import Inputs
 from cuspear.kernels.kda.recurrent import plan_recurrent
-from cuspear.kernels.kda.scans import plan_scans, takes_chunks
-from cuspear.runtime.kernel import Kernel
+from cuspear.kernels.kda.short import plan_short
 from cuspear.runtime.plan import Plan
 from cuspear.runtime.tensor import Tensor
 
-# What `pinned(kda=...)` takes. Inputs that the chunked kernels cannot run are recurrent in any case.
+# What `pinned(kda=...)` takes, to send sequences of any length to one kernel.
 CHUNKED, RECURRENT = "chunked", "recurrent"
-# The longest average sequence that a walk ends sooner. Packed ones may well hide a long one among them.
-MAX_RECURRENT_TOKENS, MAX_PACKED_RECURRENT_TOKENS = 8, 4
+FEW_TOKENS = 8  # A longer sequence ends sooner as a chunk.
 
 
 def plan_kda(plan: Plan, out: Tensor, **arguments: Any) -> None:
+    """Each sequence goes by its own length, so a packed batch launches the kernels for both kinds."""
     if out.size == 0:
         return
     inputs = Inputs.of(**arguments)
-    packing = inputs.packing(plan, "kda")
-    most = MAX_RECURRENT_TOKENS if inputs.cu_seqlens is None else MAX_PACKED_RECURRENT_TOKENS
-    quickest = RECURRENT if inputs.average_tokens <= most else CHUNKED
-    if takes_chunks(inputs) and plan.target.pinned.get("kda", quickest) == CHUNKED:
-        _plan_chunked(plan, out, inputs.aligned(plan), packing)
+    packing, tokens = inputs.packing(plan, "kda"), out.shape[1]
+    method = plan.target.pinned.get("kda")
+    few = min(tokens, {CHUNKED: 0, RECURRENT: tokens, None: FEW_TOKENS}[method])
+    is_short = inputs.state is None and method != RECURRENT
+    if few < tokens or is_short:
+        inputs = inputs.aligned(plan)
+    if few < tokens:
+        with inputs.output(plan, out) as written:
+            plan_chunked(plan, written, inputs, packing, skipped=few)
+            if inputs.cu_seqlens is not None:
+                (plan_short if is_short else plan_recurrent)(plan, written, inputs, packing, longest=few)
+    elif is_short:
+        with inputs.output(plan, out) as written:
+            plan_short(plan, written, inputs, packing, longest=few)
     else:
-        plan_recurrent(plan, out, inputs, packing)
-
-
-def _plan_chunked(plan: Plan, out: Tensor, inputs: Inputs, packing: Fields) -> None:
-    kernel, state = Kernel("kda/chunk_scan.cuh", "kda::chunk_scan"), inputs.state or Tensor.absent(4, F32)
-    with staged_output(plan, out, Tensor.is_vectorized) as written:
-        plan_scans(plan, kernel, inputs, packing, directions=1, v=inputs.v, out=written, state=state)
+        plan_recurrent(plan, out, inputs, packing, longest=few)

@@ -1,17 +1,22 @@
 """What every kernel of the delta rule is given, and the host's side of cuda_src/kda/inputs.cuh."""
 
+import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from cuspear.dtypes import F32
-from cuspear.kernels.copy import staged_input
+from cuspear.kernels.copy import staged_input, staged_output
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.packing import check_counts, packing_fields
 from cuspear.runtime.plan import Plan, ceil_div
-from cuspear.runtime.tensor import Tensor
+from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 
 CHUNK = 16  # Tokens.
 STRIP = 16  # The value columns that a warp scans.
+KEY_RUN, COLUMN_RUN = 8, 4  # The channels and the columns that a lane moves at once.
+WORD_BYTES = 4
 WARP = 32
 MAX_KEY_DIM = 256  # Every key of a state's columns is held in registers.
 
@@ -61,12 +66,19 @@ class Inputs:
         return "kda::SoftplusGate" if self.lower_bound is None else "kda::BoundedGate"
 
     def aligned(self, plan: Plan) -> "Inputs":
-        """With copies of those whose rows the chunked kernels cannot load in 16-byte runs."""
-        names = "qkvg" if self.has_channel_gates else "qkv"
+        """With copies of those whose rows the chunked kernels cannot load in runs."""
+        run = math.gcd(self.k.shape[-1], KEY_RUN)
+        runs = {"q": run, "k": run, "v": COLUMN_RUN} | ({"g": run} if self.has_channel_gates else {})
         staged: Fields = {
-            name: staged_input(plan, getattr(self, name), Tensor.is_vectorized) for name in names
+            name: staged_input(plan, getattr(self, name), partial(_has_runs, run))
+            for name, run in runs.items()
         }
         return replace(self, **staged)
+
+    @staticmethod
+    def output(plan: Plan, out: Tensor) -> AbstractContextManager[Tensor]:
+        """Where kernels that store whole runs of columns can write `out`."""
+        return staged_output(plan, out, lambda x: x.shape[-1] % COLUMN_RUN == 0 and _has_runs(COLUMN_RUN, x))
 
     def packing(self, plan: Plan, caller: str) -> Fields:
         """The struct Packing."""
@@ -110,6 +122,11 @@ class Inputs:
             "normalize_qk": int(self.normalize_qk),
             "beta_sigmoid": int(self.beta_sigmoid),
         }
+
+
+def _has_runs(run: int, x: Tensor) -> bool:
+    is_contiguous, size = x.strides[-1] == 1 or x.shape[-1] == 1, x.dtype.itemsize
+    return is_contiguous and x.vector_width() * size >= min(max(run * size, WORD_BYTES), VECTOR_BYTES)
 
 
 def slot_count(inputs: Inputs, slot_tokens: int) -> int:

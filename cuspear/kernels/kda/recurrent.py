@@ -51,7 +51,8 @@ def streaming_tile(key_dim: int, value_dim: int) -> Tile:
     )
 
 
-def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs, packing: Fields) -> None:
+def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs, packing: Fields, longest: int) -> None:
+    """Takes sequences of up to `longest` tokens, and the tokens past the last."""
     tokens, heads, value_dim = out.shape[1:]
     is_packed = inputs.cu_seqlens is not None
     jobs = heads * (packing["count"] + is_packed)
@@ -83,6 +84,7 @@ def plan_recurrent(plan: Plan, out: Tensor, inputs: Inputs, packing: Fields) -> 
         parts=divisor(parts),
         heads=divisor(heads),
         value_dim=value_dim,
+        longest=longest,
         share=share,
         lead=LEAD_FLOATS * plan.target.sm_count // share if share else 0,
     )

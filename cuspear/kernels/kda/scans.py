@@ -7,23 +7,30 @@ import numpy as np
 
 from cuspear.dtypes import BF16, F16, I32
 from cuspear.kernels.divisor import divisor
-from cuspear.kernels.kda.inputs import CHUNK, STRIP, WARP, Fields, Inputs, slot_count
+from cuspear.kernels.kda.inputs import CHUNK, KEY_RUN, STRIP, WARP, Fields, Inputs, slot_count
+from cuspear.kernels.kda.schedule import (
+    DEAL_THREADS,
+    LAUNCH_CHUNKS,
+    NARROW_CHUNK,
+    NO_SCHEDULE,
+    most_segments,
+    plan_schedule,
+    time_in_segments,
+)
 from cuspear.kernels.packing import check_counts
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div, round_up
 from cuspear.runtime.target import Target
 from cuspear.runtime.tensor import Tensor
 
-KEY_RUN = 8  # The channels that a lane loads at once.
 ROWS_AHEAD = 4  # Chunks of v that a scanner has asked for.
-MAX_BLOCK_CHUNKS = 32  # Of average sequences that share a block. More would let uneven lengths pile up.
-BLOCK_START_CHUNKS = 3  # What it costs a block to fill its ring.
+ROUTE_BYTES = 336
 FLAG_THREADS = 256
 U8 = np.dtype(np.uint8)
 
 
 def takes_chunks(inputs: Inputs) -> bool:
-    """Whether the chunked kernels take these types and sizes. Both back ends run the same ones."""
+    """Whether the pullback's chunked kernels take these types and sizes. Both back ends run the same ones."""
     key_dim, value_dim = inputs.k.shape[-1], inputs.v.shape[-1]
     fits = key_dim % KEY_RUN == value_dim % STRIP == 0 and value_dim > 0
     return fits and inputs.v.dtype in (BF16, F16)
@@ -39,101 +46,174 @@ class Roles:
 
     scanners: int
     stages: int
+    chunk_time: float  # Relative to a wide block's.
     prepared_ahead: bool = False
+    is_dealt: bool = False
     warps: int = 12  # Which leaves each thread 168 registers.
+
+    @property
+    def narrow_scanners(self) -> int:
+        """What a schedule may choose instead. Under a third of the warps would wait for the producers."""
+        return (
+            ceil_div(self.scanners, 2) if self.is_dealt and 3 * self.scanners > self.warps else self.scanners
+        )
 
     @property
     def producers(self) -> int:
         """One or two scanners have their schedulers to themselves."""
-        free = self.warps // 4 * (4 - self.scanners) if self.scanners <= 2 else self.warps - self.scanners
-        return min(free, self.stages)
+        if self.scanners <= 2 and not self.is_dealt:
+            return min(self.warps // 4 * (4 - self.scanners), self.stages)
+        return min(self.warps - self.narrow_scanners, self.stages)
 
-    def shared_bytes(self, keys: int) -> int:
-        rows = self.scanners * ROWS_AHEAD * CHUNK * STRIP * 2
-        return self.stages * (_chunk_bytes(keys) + 16) + rows + 4 * keys
+    def shared_bytes(self, keys: int, itemsize: int) -> int:
+        rows = self.scanners * ROWS_AHEAD * CHUNK * STRIP * itemsize
+        biases, routes = self.producers * (4 * keys + 16), ROUTE_BYTES * (self.warps if self.is_dealt else 1)
+        return self.stages * (_chunk_bytes(keys, itemsize) + 16) + rows + biases + routes
 
-    def fitted(self, target: Target, keys: int, strips: int) -> "Roles":
+    def fitted(self, target: Target, inputs: Inputs) -> "Roles":
         """These roles, cut down to the head's size and the card's shared memory."""
-        roles = self if keys <= 128 else replace(self, scanners=min(self.scanners, 4), warps=8)
-        roles = replace(roles, scanners=ceil_div(strips, ceil_div(strips, roles.scanners)))
-        while roles.shared_bytes(keys) > target.shared_bytes:
+        keys, strips = padded_keys(inputs), _strips(inputs)
+        is_light = keys * inputs.v.dtype.itemsize <= 256  # Else a scanner needs more registers.
+        scanners, warps = (self.scanners, self.warps) if is_light else (min(self.scanners, 4), 8)
+        roles = replace(self, scanners=ceil_div(strips, ceil_div(strips, scanners)), warps=warps)
+        while roles.shared_bytes(keys, inputs.v.dtype.itemsize) > target.shared_bytes:
             roles = replace(roles, stages=roles.stages - 1)
         return roles
 
 
-WIDE = Roles(scanners=8, stages=8)
-NARROW = Roles(scanners=4, stages=10)
-NARROW_AHEAD = Roles(scanners=4, stages=10, prepared_ahead=True)
-NARROWEST_AHEAD = Roles(scanners=2, stages=8, prepared_ahead=True)
+DEALT = Roles(scanners=8, stages=8, chunk_time=1, is_dealt=True)
+WIDE = Roles(scanners=8, stages=8, chunk_time=1)
+NARROW = Roles(scanners=4, stages=10, chunk_time=NARROW_CHUNK)
+NARROW_AHEAD = Roles(scanners=4, stages=10, chunk_time=0.33, prepared_ahead=True)
+NARROWEST_AHEAD = Roles(scanners=2, stages=8, chunk_time=0.3, prepared_ahead=True)
 
 
-def plan_scans(
-    plan: Plan, kernel: Kernel, inputs: Inputs, packing: Fields, directions: int, **members: Any
-) -> None:
-    """Launch `kernel`, whose struct is a Scans and then `members`. The rows of `inputs` must be aligned."""
-    keys, count, (_, _, heads, value_dim) = padded_keys(inputs), packing["count"], inputs.v.shape
-    strips = value_dim // STRIP
-    roles = _choose_roles(plan.target, directions * count * heads, strips)
-    roles = roles.fitted(plan.target, keys, strips)
-    parts = ceil_div(strips, roles.scanners)
-    sequence_blocks = directions * heads * parts
-    stride = _choose_stride(plan.target, count, sequence_blocks, ceil_div(inputs.average_tokens, CHUNK))
-    ahead = _plan_ahead(plan, inputs, roles, count, stride * sequence_blocks)
-    options = {
-        **dict(kernel.options),
-        **inputs.options(),
-        "kPaddedKeys": keys,
-        "kChunkBytes": _chunk_bytes(keys),
-        "kDirections": directions,
-        "kWarps": roles.warps,
-        "kScanners": roles.scanners,
-        "kProducers": roles.producers,
-        "kStages": roles.stages,
-        "kRowsAhead": ROWS_AHEAD,
-        "kPreparedAhead": roles.prepared_ahead,
-        "kSharedBytes": roles.shared_bytes(keys),
-    }
-    plan.launch(
-        Kernel(kernel.header, kernel.name, **options),
-        grid=ahead["blocks"] + stride * sequence_blocks,
-        block=WARP * roles.warps,
-        shared_bytes=roles.shared_bytes(keys),
-        scans={
+@dataclass(frozen=True)
+class Layout:
+    """A launch of scans, once those that it depends on are planned."""
+
+    roles: Roles
+    blocks: int
+    shared_bytes: int
+    segments: int  # The most that a head may have.
+    options: Fields
+    scans: Fields  # The struct Scans.
+
+    @classmethod
+    def of(
+        cls, plan: Plan, inputs: Inputs, packing: Fields, directions: int, skipped: int, may_cut: bool
+    ) -> "Layout":
+        """Sequences of up to `skipped` tokens are left out. The rows of `inputs` must be aligned."""
+        target, count, (heads, value_dim) = plan.target, packing["count"], inputs.v.shape[2:]
+        keys, itemsize, scans = padded_keys(inputs), inputs.v.dtype.itemsize, directions * count * heads
+        roles, segments = _choose_roles(target, inputs, count, scans, may_cut)
+        parts = ceil_div(_strips(inputs), roles.scanners)
+        blocks, schedule = scans * parts, NO_SCHEDULE
+        if roles.is_dealt:
+            blocks = _dealt_blocks(target)
+            schedule = plan_schedule(
+                plan,
+                inputs,
+                packing,
+                keys=keys,
+                skipped=skipped,
+                blocks=blocks,
+                directions=directions,
+                scanners=roles.scanners,
+                narrow_scanners=roles.narrow_scanners,
+                segments=segments,
+            )
+        ahead = _plan_ahead(plan, inputs, roles, count, blocks)
+        shared_bytes = roles.shared_bytes(keys, itemsize)
+        options = {
+            **inputs.options(),
+            "kPaddedKeys": keys,
+            "kChunkBytes": _chunk_bytes(keys, itemsize),
+            "kDirections": directions,
+            "kWarps": roles.warps,
+            "kScanners": roles.scanners,
+            "kProducers": roles.producers,
+            "kStages": roles.stages,
+            "kRowsAhead": ROWS_AHEAD,
+            "kPreparedAhead": roles.prepared_ahead,
+            "kDealt": roles.is_dealt,
+            "kSharedBytes": shared_bytes,
+        }
+        fields = {
             "inputs": inputs.fields(),
             "ahead": ahead,
+            "schedule": schedule,
             "packing": packing,
             "heads": divisor(max(heads, 1)),
             "parts": divisor(parts),
-            "strips": strips,
-            "stride": stride,
-        },
-        **members,
-    )
+            "value_dim": value_dim,
+            "skipped": skipped,
+        }
+        return cls(roles, ahead["blocks"] + blocks, shared_bytes, segments, options, fields)
+
+    def launch(self, plan: Plan, kernel: Kernel, **members: Any) -> None:
+        """Launch `kernel`, whose struct is a Scans and then `members`."""
+        plan.launch(
+            Kernel(kernel.header, kernel.name, **dict(kernel.options) | self.options),
+            grid=self.blocks,
+            block=WARP * self.roles.warps,
+            shared_bytes=self.shared_bytes,
+            scans=self.scans,
+            **members,
+        )
 
 
-def _choose_roles(target: Target, scans: int, strips: int) -> Roles:
-    """The narrowest blocks that fit the card at once; or half of it, which leaves SMs to prepare ahead."""
-    for roles in NARROWEST_AHEAD, NARROW_AHEAD, NARROW:
-        blocks = scans * ceil_div(strips, roles.scanners)
-        if 0 < blocks * (2 if roles.prepared_ahead else 1) <= target.sm_count:
-            return roles
-    return WIDE if strips > NARROW.scanners else NARROW
+def plan_scans(
+    plan: Plan,
+    kernel: Kernel,
+    inputs: Inputs,
+    packing: Fields,
+    directions: int,
+    skipped: int = -1,
+    **members: Any,
+) -> None:
+    """For a kernel that takes sequences whole."""
+    Layout.of(plan, inputs, packing, directions, skipped, may_cut=False).launch(plan, kernel, **members)
 
 
-def _choose_stride(target: Target, count: int, sequence_blocks: int, chunks: int) -> int:
-    """Into how many groups to deal `count` sequences of `chunks` each. A group shares its blocks."""
-
-    def cost(each: int) -> int:
-        waves = ceil_div(ceil_div(count, each) * sequence_blocks, target.sm_count)
-        return waves * (each * max(chunks, 1) + BLOCK_START_CHUNKS)
-
-    each = min(range(1, max(MAX_BLOCK_CHUNKS // max(chunks, 1), 1) + 1), key=cost)
-    return max(ceil_div(count, each), 1)
+def _strips(inputs: Inputs) -> int:
+    return ceil_div(inputs.v.shape[-1], STRIP)
 
 
-def _chunk_bytes(keys: int) -> int:
-    """The size of a PreparedChunk: Qp and Kp in 16 bits, and the rest in floats."""
-    return 2 * CHUNK * keys * 2 + 4 * (CHUNK * keys + keys + 2 * CHUNK * CHUNK + 2 * CHUNK)
+def _dealt_blocks(target: Target) -> int:
+    return min(target.sm_count, DEAL_THREADS // 2 - 1)
+
+
+def _choose_roles(target: Target, inputs: Inputs, count: int, scans: int, may_cut: bool) -> tuple[Roles, int]:
+    """The roles, and how many segments a head may have.
+
+    The narrowest blocks that fit the card at once are taken, or half of it, which leaves SMs to prepare
+    ahead. The work is dealt if none do, or if segments would end it sooner.
+    """
+    if scans == 0:
+        return WIDE.fitted(target, inputs), 0
+    dealt, blocks = DEALT.fitted(target, inputs), _dealt_blocks(target)
+    # Packed sequences are seldom of one length.
+    longest = ceil_div(inputs.v.shape[1] + inputs.average_tokens, 2 * CHUNK)
+    may_cut = may_cut and longest > LAUNCH_CHUNKS
+    segments = most_segments(inputs, dealt.scanners, blocks) if may_cut else 0
+    for roles in NARROWEST_AHEAD, NARROW_AHEAD, NARROW, WIDE:
+        roles = roles.fitted(target, inputs)
+        needed = scans * ceil_div(_strips(inputs), roles.scanners)
+        if needed * (2 if roles.prepared_ahead else 1) <= target.sm_count:
+            cuts = (
+                segments
+                and time_in_segments(inputs, count, longest, dealt.scanners, blocks)
+                * (1 if dealt.scanners > NARROW.scanners else NARROW_CHUNK)
+                < longest * roles.chunk_time
+            )
+            return (dealt, segments) if cuts else (roles, 0)
+    return dealt, segments if inputs.cu_seqlens is not None else 0
+
+
+def _chunk_bytes(keys: int, itemsize: int) -> int:
+    """The size of a PreparedChunk: Qp and Kp in the type of the data, and the rest in floats."""
+    return 2 * CHUNK * keys * itemsize + 4 * (CHUNK * keys + keys + 2 * CHUNK * CHUNK + 2 * CHUNK)
 
 
 def _plan_ahead(plan: Plan, inputs: Inputs, roles: Roles, sequences: int, scan_blocks: int) -> Fields:
@@ -143,7 +223,7 @@ def _plan_ahead(plan: Plan, inputs: Inputs, roles: Roles, sequences: int, scan_b
     if roles.prepared_ahead:
         jobs = slots * heads
         check_counts("kda", jobs, sequences)
-        chunks = plan.empty((slots, heads, _chunk_bytes(padded_keys(inputs))), U8)
+        chunks = plan.empty((slots, heads, _chunk_bytes(padded_keys(inputs), inputs.v.dtype.itemsize)), U8)
         ready = plan.empty((slots, heads), I32)
         blocks = min(max(plan.target.sm_count - scan_blocks, 1), ceil_div(jobs, roles.warps))
         plan.launch(

@@ -1,4 +1,4 @@
-"""Cases for the delta rule, on both kernels. Decays are slow enough that a wrong state shows."""
+"""Cases for the delta rule, on each kernel. Decays are slow enough that a wrong state shows."""
 
 import contextlib
 import itertools
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cuspear.dtypes import BF16, F16, F32, I32, Array, DType
-from cuspear.kernels.kda import CHUNKED, RECURRENT
+from cuspear.kernels.kda import CHUNKED, FEW_TOKENS, RECURRENT
 from cuspear.ops.kda import kda
 from cuspear.runtime.target import pinned
 from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
@@ -17,6 +17,10 @@ from cuspear.testing.families import delta_layers
 
 PACKING = (0, 0, 5, 69, 69, 85, 230, 231)  # Of 240 tokens, so some are left over.
 SHORT_PACKING = (0, *itertools.accumulate([3, 0, 16, 17, 1, 0, 0, 9] * 5))
+UNEVEN_PACKING = (
+    0,
+    *itertools.accumulate([1200, 3, 0, 40, 750, 8, 9, 1]),
+)  # Of 2020. Two are scanned in segments.
 LOWER_BOUND = -5.0
 # Tensor cores take their operands in 16 bits, so the chunked kernels round more than once.
 CHUNKED_TOLERANCE, RMS_TOLERANCE = 0.015, 0.005
@@ -99,7 +103,9 @@ class Problem:
             return {"o": o, "state": arrays["state"]} if self.stateful else {"o": o}
 
         name = f"{self.name}, {method}" if method else self.name
-        rounds_once = method == RECURRENT or self.dtype == F32 or (self.tokens == 1 and method != CHUNKED)
+        rounds_once = (
+            method == RECURRENT or self.dtype == F32 or (self.tokens <= FEW_TOKENS and method != CHUNKED)
+        )
         return Case(name, self.inputs, run, None if rounds_once else CHUNKED_TOLERANCE, RMS_TOLERANCE)
 
     @property
@@ -152,6 +158,8 @@ def _cases() -> Iterator[Case]:
         replace(gated_deltanet, tokens=40, key_dim=168, value_dim=48),
         Problem(1, 240, 2, key_dim=64, value_dim=32, packing=SHORT_PACKING, stateful=True),
     ]
+    yield from _segment_cases()
+    yield from _short_cases()
     for problem, method in itertools.product(on_both, (CHUNKED, RECURRENT)):
         yield problem.case(method)
     yield Problem(70, 1, 3, stateful=True).case()
@@ -161,6 +169,36 @@ def _cases() -> Iterator[Case]:
     yield Problem(2, 40, 2, SOFTPLUS, dtype=F32, stateful=True).case()
     yield Problem(2, 19, 3, GIVEN, key_dim=21, value_dim=37, dtype=F32, stateful=True).case()
     yield Problem(1, 19, 2, key_dim=256, value_dim=200, stateful=True).case(RECURRENT)
+
+
+def _segment_cases() -> Iterator[Case]:
+    uneven = Problem(1, 2020, 9, packing=UNEVEN_PACKING, key_dim=64, value_dim=64)
+    problems = [
+        uneven,
+        replace(uneven, heads=5, key_dim=128, value_dim=128, stateful=True),
+        replace(uneven, gate=SOFTPLUS, key_heads=3, head_gates=True, dtype=F16),
+        replace(uneven, key_dim=21, value_dim=37, stateful=True, values_first=True),
+        replace(uneven, heads=4, key_dim=168, value_dim=100),
+        replace(uneven, heads=3, key_dim=100, value_dim=130, dtype=F32, stateful=True),
+        Problem(2, 3000, 1, NO_DECAY, repeated_keys=True, stateful=True),
+        Problem(1, 3000, 1, NO_DECAY, repeated_keys=True, dtype=F32, stateful=True),
+        Problem(1, 3000, 1, STEEP, stateful=True),
+    ]
+    for problem in problems:
+        yield problem.case()
+
+
+def _short_cases() -> Iterator[Case]:
+    problems = [
+        Problem(5, 2, 3),
+        Problem(3, 8, 2, STEEP),
+        Problem(3, 7, 4, SOFTPLUS, key_heads=2, head_gates=True, key_dim=64, value_dim=64),
+        Problem(3, 5, 3, key_dim=21, value_dim=37, dtype=F32),
+        Problem(2, 3, 2, key_dim=256, value_dim=300, dtype=F16),
+        Problem(1, 240, 2, key_dim=64, value_dim=32, packing=SHORT_PACKING),
+    ]
+    for problem in problems:
+        yield problem.case()
 
 
 def outer_heads(inputs: Inputs, outputs: Outputs) -> tuple[Inputs, Outputs]:
