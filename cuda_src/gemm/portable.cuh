@@ -5,8 +5,8 @@
 // unrolled over a round of the ring, which makes most addresses constants, and the one step that may be
 // ragged, the last along K, is taken first.
 //
-// Options: those of epilogue.cuh; T, kTileM, kTileN, kStages, kSharedBytes; kTransposedA and
-// kTransposedB, if M or N is that operand's contiguous axis.
+// Options: those of epilogue.cuh; T, kTileM, kTileN, kStages, kSharedBytes; kTransposedA,
+// kSplitsSectorsA and the same for B, as in portable_operand.cuh.
 #pragma once
 #include "gemm/portable_operand.cuh"
 #include "gemm/strip_exchange.cuh"
@@ -27,10 +27,12 @@ struct Portable {
     using T = typename C::T;
     static constexpr int kWarpsM = 2, kWarpsN = 2, kThreads = kWarpsM * kWarpsN * kWarpSize;
     static constexpr int kSlices = 4;
-    using A = PortableOperand<T, C::kTileM, 1, kThreads, C::kTransposedA>;
-    using B = PortableOperand<T, C::kTileN, C::kGated ? 2 : 1, kThreads, C::kTransposedB>;
+    using A = PortableOperand<T, C::kTileM, 1, kThreads, C::kTransposedA, C::kSplitsSectorsA>;
+    using B = PortableOperand<T, C::kTileN, C::kGated ? 2 : 1, kThreads, C::kTransposedB, C::kSplitsSectorsB>;
     using Strip = gemm::Strip<C, C::kTileN / kWarpsN>;
     static constexpr int kStrips = C::kTileM / kWarpsM / 16, kPairsOfB = C::kTileN / kWarpsN / 16;
+
+    static_assert(kIsHalf<T> || !C::kTransposedA);
 
     struct Stage {
         A a;
@@ -55,7 +57,11 @@ struct Portable {
                 stage.a.load(a[i], warp_row(warp) + 8 * odd, 16 * i, slice, upper);
             UNROLLED_FOR (int j = 0; j < kPairsOfB; j++) {
                 const int column = 16 * j / Strip::kColumns * B::kHalf + 16 * j % Strip::kColumns;
-                stage.b.load(b[j], warp_column(warp) + 8 * upper, column, slice, odd);
+                if constexpr (C::kTransposedB && kSame<T, float>) {
+                    stage.b.gather_b(b[j], warp_column(warp), column, slice);
+                } else {
+                    stage.b.load(b[j], warp_column(warp) + 8 * upper, column, slice, odd);
+                }
             }
         }
 

@@ -5,11 +5,12 @@
 namespace cuspear::gemm {
 
 // kTransposed: M or N, and not K, is the contiguous axis. The extent is made of kHalves ranges of rows.
-template <class T, int kExtent, int kHalves, int kThreads, bool kTransposed>
+// kSplitsSectors: every other row starts in the middle of a 32-byte sector.
+template <class T, int kExtent, int kHalves, int kThreads, bool kTransposed, bool kSplitsSectors>
 struct PortableOperand {
     static constexpr int kStepBytes = 128, kK = kStepBytes / sizeof(T), kHalf = kExtent / kHalves;
     using Tile = SharedTile<T, kTransposed ? kK : kExtent, kTransposed ? kExtent : kK>;
-    static_assert(!kTransposed || (kIsHalf<T> && kHalves == 1));
+    static_assert(!kTransposed || (sizeof(T) > 1 && kHalves == 1));
     Tile tile;
 
     // This lane's 8 x 8 matrix starts at `mn + further` on the M or N axis, in half `half` of the slice. Rows
@@ -19,6 +20,18 @@ struct PortableOperand {
         const u32 address = kTransposed ? tile.address(k + line, mn + further) + Tile::offset(first_k, 0)
                                         : tile.address(mn + line, first_k + k) + Tile::offset(further, 0);
         ptx::load_matrices<kTransposed>(fragment, address);
+    }
+
+    // ldmatrix cannot transpose tf32, so 16 columns of B are gathered by words. `first` starts a panel.
+    INLINE void gather_b(u32 (&fragment)[4], int first, int further, int slice) const {
+        const int lane = ptx::lane(), in_panel = further % Tile::kPanelColumns;
+        UNROLLED_FOR (int i = 0; i < 4; i++) {
+            // Four rows on, the swizzle exchanges the halves of a row.
+            const int k = slice * Tile::kSlice + i % 2 * 4, column = (in_panel + i / 2 * 8) ^ i % 2 * 16;
+            const u32 offset = Tile::offset(lane % 4, first + column + lane / 4) +
+                               Tile::offset(k, further - in_panel + i % 2 * 16);
+            fragment[i] = *reinterpret_cast<const u32*>(tile.bytes + offset);
+        }
     }
 
     // The part of a matrix that a job reads: from row `first` of `extent`, in each half.
@@ -60,6 +73,15 @@ struct PortableOperand {
         static INLINE int my_row() { return threadIdx.x / kAcross; }
         static INLINE int my_column() { return threadIdx.x % kAcross * Tile::kChunk; }
 
+        // Past L1, the chunks of a row that splits sectors are asked of L2 one by one.
+        static INLINE void copy_chunk(u32 target, const T* source, u32 wanted) {
+            if constexpr (kSplitsSectors) {
+                ptx::copy_async_cached_or_zero(target, source, wanted);
+            } else {
+                ptx::copy_async_or_zero<16>(target, source, wanted);
+            }
+        }
+
       public:
         INLINE Copier(const Source& source, int k) : stride(source.stride) {
             const int left = source.extent - source.first;
@@ -85,13 +107,13 @@ struct PortableOperand {
                 if constexpr (kTransposed) {
                     UNROLLED_FOR (int panel = 0; panel < Tile::kPanels; panel++) {
                         const int column = panel * Tile::kPanelColumns;
-                        ptx::copy_async_or_zero<16>(target + Tile::offset(pass * kDown, column),
-                                                    pointers[0] + column, wanted & 1 << panel);
+                        copy_chunk(target + Tile::offset(pass * kDown, column), pointers[0] + column,
+                                   wanted & 1 << panel);
                     }
                     pointers[0] = ptx::advance(pointers[0], kDown * stride);
                 } else {
-                    ptx::copy_async_or_zero<16>(target + Tile::offset(pass * kDown, 0),
-                                                pointers[pass] + step * kK, wanted & 1 << pass);
+                    copy_chunk(target + Tile::offset(pass * kDown, 0), pointers[pass] + step * kK,
+                               wanted & 1 << pass);
                 }
             }
         }

@@ -41,6 +41,15 @@ INLINE void copy_async_or_zero(u32 target, const void* source, u32 wanted) {
     }
 }
 
+// The same for 16 bytes, by way of L1.
+INLINE void copy_async_cached_or_zero(u32 target, const void* source, u32 wanted) {
+    asm volatile(
+        "{ .reg .pred p;\nsetp.eq.u32 p, %2, 0;\ncp.async.ca.shared.global [%0], [%1], 16, p; }" ::"r"(
+            target),
+        "l"(source), "r"(wanted)
+        : "memory");
+}
+
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's newest kPending committed groups.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from cuspear.kernels.gemm.layout import SECTOR_BYTES
 from cuspear.kernels.gemm.product import Product, as_stored, is_transposed
 from cuspear.kernels.gemm.tile import FP32_STEP, STEP_BYTES, Tile, schedule_fields, tile_options
 from cuspear.runtime.kernel import Kernel
@@ -44,10 +45,15 @@ FP32_TILES = tuple(Tile(m, n) for m, n in FP32_BLOCKS)
 def mma(plan: Plan, product: Product, tile: Tile) -> None:
     block = MMA_BLOCKS[tile.m, tile.n]
     shared_bytes = block.stages * (tile.m + tile.n) * STEP_BYTES
-    kernel = Kernel("gemm/portable.cuh", "gemm::portable", **_options(product, tile, block, shared_bytes))
-    _launch(
-        plan, kernel, MMA_THREADS, shared_bytes, as_stored(product.a), as_stored(product.b), product, tile
+    a, b = as_stored(product.a), as_stored(product.b)
+    kernel = Kernel(
+        "gemm/portable.cuh",
+        "gemm::portable",
+        **_options(product, tile, block, shared_bytes),
+        kSplitsSectorsA=a.strides[-2] * a.dtype.itemsize % SECTOR_BYTES != 0,
+        kSplitsSectorsB=b.strides[-2] * b.dtype.itemsize % SECTOR_BYTES != 0,
     )
+    _launch(plan, kernel, MMA_THREADS, shared_bytes, a, b, product, tile)
 
 
 def fp32(plan: Plan, product: Product, tile: Tile) -> None:
