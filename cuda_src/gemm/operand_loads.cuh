@@ -18,7 +18,7 @@ struct OperandMaps {
 template <class Stage, int kExtent, bool kTransposed, int kBlocks, int kHalves = 1>
 struct OperandLoads {
     static constexpr int kShare = kHalves > 1 ? kExtent : (kTransposed ? Stage::kK : kExtent) / kBlocks;
-    static constexpr int kPanelColumns = 64;  // Of a transposed tile.
+    static constexpr int kPanelColumns = Stage::kK;  // Of a transposed tile.
 
     const OperandMaps& maps;
     int outer, inner;   // If the tile has halves, they take the place of `inner`.

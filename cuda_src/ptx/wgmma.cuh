@@ -57,12 +57,20 @@ struct Wgmma;
             else                                                                                           \
                 CUSPEAR_WGMMA(N, "k32.s32.s8.s8", "+r", P, I2 ", " B ", p", "l"(b), "l"(a));               \
         }                                                                                                  \
-        template <class T, bool kTransposedB>                                                              \
-        static INLINE void from_registers(float* d, const u32* a, u64 b, bool accumulate) {                \
+        template <class T, bool kTransposedB, class Sum>                                                   \
+        static INLINE void from_registers(Sum* d, const u32* a, u64 b, bool accumulate) {                  \
             if constexpr (kSame<T, bf16>)                                                                  \
                 CUSPEAR_WGMMA(N, "k16.f32.bf16.bf16", "+f", P,                                             \
                               "{" I2 ", " I3 ", " I4 ", " I5 "}, " B ", p, 1, 1, " I6,                     \
                               "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"(int(kTransposedB))); \
+            else if constexpr (kSame<T, float>)                                                            \
+                CUSPEAR_WGMMA(N, "k8.f32.tf32.tf32", "+f", P,                                              \
+                              "{" I2 ", " I3 ", " I4 ", " I5 "}, " B ", p, 1, 1",                          \
+                              "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                         \
+            else if constexpr (kSame<T, i8>)                                                               \
+                CUSPEAR_WGMMA(N, "k32.s32.s8.s8", "+r", P,                                                 \
+                              "{" I2 ", " I3 ", " I4 ", " I5 "}, " B ", p",                                \
+                              "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                         \
             else                                                                                           \
                 CUSPEAR_WGMMA(N, "k16.f32.f16.f16", "+f", P,                                               \
                               "{" I2 ", " I3 ", " I4 ", " I5 "}, " B ", p, 1, 1, " I6,                     \
