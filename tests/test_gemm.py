@@ -210,6 +210,38 @@ def test_a_batch_of_tiny_matrices_is_read_where_it_lies():
     assert [launch.unit.kernel.name for launch in plans[0].launches] == ["gemm::small"]
 
 
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype", "case"),
+    [
+        (1, 4096, 4099, BF16, "nt"),
+        (16, 50257, 768, BF16, "nn"),
+        (4096, 3, 4099, F16, "nt"),
+        (16, 4099, 4096, F32, "nn"),
+        (512, 4096, 4096, F32, "nn"),
+    ],
+    ids=str,
+)
+def test_skinny_and_plain_tf32_products_copy_nothing(backend, m, n, k, dtype, case):
+    trans_b = TRANSPOSES[case][1]
+    a, b = np.empty((m, k), dtype), np.empty((n, k) if trans_b else (k, n), dtype)
+    with dry_run(Target(backend=backend)) as plans:
+        cs.gemm(a, b, trans_b=trans_b, tf32=dtype == F32)
+    assert {launch.unit.kernel.name.split("::")[0] for launch in plans[0].launches} == {"gemm"}
+
+
+@pytest.mark.parametrize("case", ["nt", "nn"])
+def test_few_rows_ignore_what_lies_beside_their_operands(place, case):
+    a, b, keywords, product = operands(5, 203, 1099, case=case)
+
+    def among_nans(x):
+        padded = np.full((x.shape[0] + 2, x.shape[1] + 4), np.nan, BF16)
+        padded[1:-1, 3:-1] = x
+        return place.put(padded)[1:-1, 3:-1]
+
+    assert_exact(cs.gemm(among_nans(a), among_nans(b), **keywords), product, BF16)
+
+
 def test_more_tiles_than_the_card_has_sms(place):
     check_product(place, 2305, 2311, 520)
 

@@ -1,4 +1,4 @@
-"""The launches of the Hopper, few-row and finishing kernels, for a Product whose operands suit them."""
+"""The launches of the Hopper, small and finishing kernels, for a Product whose operands suit them."""
 
 import math
 from dataclasses import replace
@@ -19,7 +19,6 @@ from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import TensorMap
 
 FINISH_THREADS = 128
-FEW_ROWS_WARPS = 8
 SMALL_WARPS = 4
 
 
@@ -27,11 +26,6 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
     out, stores_by_tma = product.out, product.stores_by_tma
     product = product.swapped() if tile.swapped else product
     a, b = without_repeats(product.a), without_repeats(product.b)
-    follows = {
-        f"{name}_{axis}": int(length > 1)
-        for name, operand in (("a", a), ("b", b))
-        for axis, length in zip(("outer", "inner"), operand.shape, strict=False)
-    }
     columns = tile.n // 2 if product.gated else tile.n
     a_maps = _operand_maps(a, tile.m, 1, product.tf32)
     if product.gated:
@@ -69,8 +63,36 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
         addend=panel_map(staged_addend, tile.m, columns) if staged_addend else 0,
         epilogue=product.epilogue_fields(),
         schedule=schedule,
-        follows=follows,
+        follows=_follows(a, b),
     )
+
+
+def hopper_gather(plan: Plan, product: Product, tile: Tile) -> None:
+    a, b = without_repeats(product.a), without_repeats(product.b)
+    options = {"T": a.dtype, "kTileM": tile.m, "kSharedBytes": plan.target.shared_bytes}
+    schedule = schedule_fields(tile, product)
+    plan.launch(
+        Kernel(
+            "gemm/hopper_gather.cuh", "gemm::hopper_gather", **options, **product.epilogue_options(most_run=2)
+        ),
+        grid=min(schedule["jobs"], plan.target.sm_count),
+        block=3 * WARPGROUP,
+        shared_bytes=plan.target.shared_bytes,
+        a=_operand_maps(a, tile.m, 1, product.tf32),
+        b=_operand_maps(b, tile.n, 1, product.tf32),
+        epilogue=product.epilogue_fields(),
+        schedule=schedule,
+        follows=_follows(a, b),
+    )
+
+
+def _follows(a: Tensor, b: Tensor) -> dict[str, int]:
+    """Which batch axes each operand has of its own."""
+    return {
+        f"{name}_{axis}": int(length > 1)
+        for name, operand in (("a", a), ("b", b))
+        for axis, length in zip(("outer", "inner"), operand.shape, strict=False)
+    }
 
 
 def _with_band(tile: Tile, product: Product, sm_count: int) -> Tile:
@@ -106,26 +128,6 @@ def small(plan: Plan, product: Product, tile: Tile) -> None:
         b=product.b,
         epilogue=product.epilogue_fields(),
         schedule=schedule,
-        k=product.k,
-    )
-
-
-def few_rows(plan: Plan, product: Product, tile: Tile) -> None:
-    blocks = ceil_div(product.b.shape[-2], tile.n)
-    options = {
-        "T": product.a.dtype,
-        "kWarps": FEW_ROWS_WARPS,
-        # An SM holds three blocks of depth 2, and a second wave of them would leave memory idle.
-        "kDepth": 2 if blocks <= 3 * plan.target.sm_count else 1,
-        **product.epilogue_options(most_run=1),
-    }
-    plan.launch(
-        Kernel("gemm/few_rows.cuh", "gemm::few_rows", **options),
-        grid=blocks,
-        block=32 * FEW_ROWS_WARPS,
-        a=product.a[0, 0],
-        b=product.b[0, 0],
-        epilogue=product.epilogue_fields(),
         k=product.k,
     )
 

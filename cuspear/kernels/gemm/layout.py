@@ -1,8 +1,10 @@
 """Bringing a product of any rank and strides into a layout that the kernels take, copying only if need be."""
 
 from cuspear.kernels.copy import plan_copy, staged_input
+from cuspear.kernels.gemm.gather_cost import can_gather
 from cuspear.kernels.gemm.product import Product, is_transposed, without_repeats
 from cuspear.runtime.plan import Plan, round_up
+from cuspear.runtime.target import Target
 from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import can_map
 
@@ -37,7 +39,7 @@ def with_row_major_inputs(plan: Plan, product: Product) -> Product:
 def with_tensor_core_operands(plan: Plan, product: Product) -> Product:
     """Give each operand a contiguous, aligned axis."""
     staged = {}
-    for name, (stored, is_swapped) in _stored_operands(product).items():
+    for name, (stored, is_swapped) in _stored_operands(product, plan.target).items():
         if not can_map(stored):
             copy = _copy_in_whole_sectors(plan, stored)
             staged[name] = (copy.swapaxes() if is_swapped else copy).broadcast_to(
@@ -55,18 +57,21 @@ def _copy_in_whole_sectors(plan: Plan, operand: Tensor) -> Tensor:
     return copy
 
 
-def are_read_in_place(product: Product) -> bool:
+def are_read_in_place(product: Product, target: Target) -> bool:
     """Whether `with_tensor_core_operands` would copy nothing."""
-    return all(can_map(stored) for stored, _ in _stored_operands(product).values())
+    return all(can_map(stored) for stored, _ in _stored_operands(product, target).values())
 
 
-def _stored_operands(product: Product) -> dict[str, tuple[Tensor, bool]]:
+def _stored_operands(product: Product, target: Target) -> dict[str, tuple[Tensor, bool]]:
     """Each operand with the axis last that is to be contiguous, and whether that took a swap.
 
-    Only for 16-bit types can it be M or N rather than K.
+    Only for 16-bit types can it be M or N rather than K, unless b is gathered.
     """
     stored = {}
     for name, operand in (("a", without_repeats(product.a)), ("b", without_repeats(product.b))):
-        swaps = is_transposed(operand) and operand.dtype.itemsize == 2 and not (name == "b" and product.gated)
+        swaps = is_transposed(operand) and (
+            operand.dtype.itemsize == 2 or (name == "b" and can_gather(product, target))
+        )
+        swaps &= not (name == "b" and product.gated)
         stored[name] = (operand.swapaxes() if swaps else operand, swaps)
     return stored

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from cuspear.dtypes import DType
 from cuspear.kernels.copy import empty_aligned, staged_output
-from cuspear.kernels.gemm import launches, layout, portable
+from cuspear.kernels.gemm import few_rows, launches, layout, portable
 from cuspear.kernels.gemm.product import Product, is_transposed
-from cuspear.kernels.gemm.tiling import FEW_ROWS, SMALL, choose_tile, kernel_name, needs_aligned_operands
+from cuspear.kernels.gemm.tiling import SMALL, choose_tile, kernel_name, needs_aligned_operands, should_stream
 from cuspear.runtime.plan import Plan
+from cuspear.runtime.target import Target
 from cuspear.runtime.tensor import Tensor
 
 MAX_SIDE = 2**31 - 1024  # Indices are ints, and reach to the end of the last tile.
@@ -55,9 +56,14 @@ def plan_product(plan: Plan, product: Product) -> None:
 
     product = laid_out_for_kernels(plan, product)
     tile = choose_tile(product, plan.target)
-    launch = {"hopper": launches.hopper, "portable": portable.mma, "fp32": portable.fp32}
-    of_its_own = {FEW_ROWS: launches.few_rows, SMALL: launches.small}
-    multiply = of_its_own.get(tile, launch[kernel_name(product, plan.target)])
+    launch = {
+        "hopper": launches.hopper,
+        "hopper_gather": launches.hopper_gather,
+        "portable": portable.mma,
+        "fp32": portable.fp32,
+    }
+    of_its_own = {few_rows.FEW_ROWS: few_rows.launch, SMALL: launches.small}
+    multiply = of_its_own.get(replace(tile, splits=1), launch[kernel_name(product, plan.target)])
     if tile.splits == 1:
         multiply(plan, product, tile)
     else:
@@ -70,8 +76,17 @@ def plan_product(plan: Plan, product: Product) -> None:
 
 def laid_out_for_kernels(plan: Plan, product: Product) -> Product:
     """The product that a tile is chosen for, given one with two batch axes."""
-    if is_transposed(product.out) and product.bias is None and not product.gated:
-        product = product.swapped()  # Rows are faster to write than columns. A lone column becomes a row too.
+    if product.bias is None and not product.gated and _is_faster_swapped(product, plan.target):
+        product = product.swapped()
     if needs_aligned_operands(product, plan.target):
         product = layout.with_tensor_core_operands(plan, product)
     return product
+
+
+def _is_faster_swapped(product: Product, target: Target) -> bool:
+    m, n = product.out.shape[-2:]
+    if min(m, n) <= few_rows.MAX_ROWS and should_stream(product.swapped() if n < m else product, target):
+        return n < m
+    return is_transposed(
+        product.out
+    )  # Rows are faster to write than columns. A lone column becomes a row too.

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from cuspear.kernels.gemm.few_rows import FEW_ROWS, can_stream, streaming_tile
+from cuspear.kernels.gemm.gather_cost import costed_gather_tiles
 from cuspear.kernels.gemm.hopper_cost import HopperCost
 from cuspear.kernels.gemm.layout import are_read_in_place
 from cuspear.kernels.gemm.portable_cost import costed_block_tiles
@@ -11,10 +13,7 @@ from cuspear.runtime.plan import ceil_div
 from cuspear.runtime.target import HOPPER, Target
 
 MAX_SPLITS = 64
-
-# Measured on an H100; per SM unless said otherwise.
-L2_BYTES_PER_CLOCK = 44
-MEMORY_BYTES_PER_CLOCK = 12.5  # When all SMs read at once.
+MIN_STREAMED_K_BYTES = 256  # A warp's deepest step.
 
 HOPPER_TILES = (
     *(Tile(128, n) for n in (256, 224, 192, 144, 128, 96, 64)),
@@ -26,18 +25,21 @@ HOPPER_TILES = (
     *(Tile(64, n, take_turns=True) for n in (64, 32)),
     *(Tile(128, n, swapped=True) for n in (208, 160, 80)),
 )
-FEW_ROWS = Tile(8, 16)  # It has a kernel of its own, for both back ends.
-SMALL = Tile(16, 16)  # Likewise.
+SMALL = Tile(16, 16)  # Like FEW_ROWS, it has a kernel of its own, for both back ends.
 
 
 def kernel_name(product: Product, target: Target) -> str:
-    return target.backend if product.uses_tensor_cores else "fp32"
+    if not product.uses_tensor_cores:
+        return "fp32"
+    gathers = target.backend == HOPPER and is_transposed(product.b) and product.b.dtype.itemsize != 2
+    return "hopper_gather" if gathers else target.backend
 
 
 def candidates(product: Product, target: Target) -> list[Tile]:
     """Every tile that can compute the product, each with its best split of K."""
     costed = [replace(tile, splits=splits) for _, tile, splits in _costed_tiles(product, target)]
-    return [SMALL] * _is_small(product) + [FEW_ROWS] * _has_few_rows(product) + costed
+    few_rows = [streaming_tile(product, target.sm_count)] if can_stream(product) else []
+    return [SMALL] * _is_small(product, target) + few_rows + costed
 
 
 def choose_tile(product: Product, target: Target) -> Tile:
@@ -47,20 +49,23 @@ def choose_tile(product: Product, target: Target) -> Tile:
         replace(wanted, splits=tile.splits, band=tile.band) == tile for tile in candidates(product, target)
     ):
         return wanted
-    if _is_small(product):
+    if _is_small(product, target):
         return SMALL
-    clocks, tile, splits = min(_costed_tiles(product, target), key=lambda costed: costed[0])
-    if _has_few_rows(product) and _few_rows_clocks(product, target) < clocks:
-        return FEW_ROWS
+    if should_stream(product, target):
+        return streaming_tile(product, target.sm_count)
+    _, tile, splits = min(_costed_tiles(product, target), key=lambda costed: costed[0])
     return replace(tile, splits=splits)
 
 
 def needs_aligned_operands(product: Product, target: Target) -> bool:
     """Whether the tile that will be chosen does."""
-    return product.uses_tensor_cores and not (_is_small(product) and choose_tile(product, target) == SMALL)
+    if not product.uses_tensor_cores:
+        return False
+    may_not = _is_small(product, target) or can_stream(product)
+    return not (may_not and replace(choose_tile(product, target), splits=1) in (SMALL, FEW_ROWS))
 
 
-def _is_small(product: Product) -> bool:
+def _is_small(product: Product, target: Target) -> bool:
     """Whether gathering the operands, in up to four slices of K, beats a pipeline and any copies for it."""
     slices = ceil_div(product.k * product.a.dtype.itemsize, 32)
     if not product.uses_tensor_cores or product.gated or slices > 4:
@@ -68,28 +73,26 @@ def _is_small(product: Product) -> bool:
     rows, columns = tile_counts(SMALL, product)
     if rows * columns * slices > 16:
         return False
-    return rows * columns * slices <= 4 or not are_read_in_place(product)
+    return rows * columns * slices <= 4 or not are_read_in_place(product, target)
 
 
-def _has_few_rows(product: Product) -> bool:
-    runs_along_k = not is_transposed(product.a) and not is_transposed(product.b) and product.k % 8 == 0
-    return (
-        product.a.dtype.itemsize == 2
-        and product.batch == 1
-        and product.a.shape[-2] <= FEW_ROWS.m
-        and runs_along_k
-    )
-
-
-def _few_rows_clocks(product: Product, target: Target) -> float:
-    """Only reading counts, by as many SMs as have a block."""
-    blocks = tile_counts(FEW_ROWS, product)[1]
-    rate = min(L2_BYTES_PER_CLOCK * blocks, MEMORY_BYTES_PER_CLOCK * target.sm_count)
-    return product.b.size * product.b.dtype.itemsize / rate
+def should_stream(product: Product, target: Target) -> bool:
+    """Whether the kernel for few rows beats the tiles."""
+    if not can_stream(product):
+        return False
+    b = product.b
+    if product.uses_tensor_cores and not are_read_in_place(product, target):
+        return True
+    if product.a.strides[-1] != 1 or product.k * b.dtype.itemsize < MIN_STREAMED_K_BYTES:
+        return False
+    # Of a transposed 16-bit b, blocks take so many columns that K would be split, as it is for tiles.
+    return not (is_transposed(b) and b.dtype.itemsize == 2)
 
 
 def _costed_tiles(product: Product, target: Target) -> list[tuple[float, Tile, int]]:
     """Each tile that suits the product, between its clocks and the split of K that gives them."""
+    if kernel_name(product, target) == "hopper_gather":
+        return costed_gather_tiles(product, target.sm_count)
     if kernel_name(product, target) != HOPPER:
         return costed_block_tiles(product, target.sm_count)
     tiles, clocks = _hopper_tiles(product), HopperCost(product, target.sm_count).clocks

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cuspear.dtypes import BF16, F16, F32, F64, I8, Array, DType, Shape
+from cuspear.kernels.gemm.few_rows import FEW_ROWS
+from cuspear.kernels.gemm.gather_cost import GATHER_TILES
 from cuspear.kernels.gemm.portable import FP32_TILES, PORTABLE_TILES
 from cuspear.kernels.gemm.tile import Tile
-from cuspear.kernels.gemm.tiling import FEW_ROWS, HOPPER_TILES, SMALL
+from cuspear.kernels.gemm.tiling import HOPPER_TILES, SMALL
 from cuspear.ops.gate import gate_vjp
 from cuspear.ops.gemm import gemm
 from cuspear.ops.linear import linear, linear_vjp
@@ -114,6 +116,34 @@ def _gate_case(shape: Shape, dtype: DType) -> Case:
     return Case(f"gate and its gradient {dtype} {'x'.join(map(str, shape))}", inputs, run, launches=2)
 
 
+def _few_row_cases() -> Iterator[Case]:
+    """Each kind of sum and each layout of b, with aligned rows and odd ones."""
+    for case in (
+        *(product_case(size, scaled=True) for size in ((1, 520, 4096), (8, 37, 1304), (3, 16, 8))),
+        _linear_case((5, 77, 1096), F16, "silu", gated=True, residual=True),
+        product_case((1, 77, 1099)),
+        _linear_case((13, 6401, 131), BF16, "gelu", gated=True),
+        product_case((16, 203, 1099), BF16, "nn", scaled=True),
+        product_case((3, 72, 333), F16, "tn", batches=((2, 1), (3,))),
+        product_case((9, 77, 1099), I8),
+        product_case((11, 76, 1099), F32, "nn", tf32=True),
+        product_case((2, 77, 1099), F32, "nn"),
+        _linear_case((3, 77, 333), F32, "silu", gated=True),
+    ):
+        yield with_tile(case, FEW_ROWS)
+    yield with_tile(
+        product_case((5, 77, 1099), BF16, "nn", batches=((3,), (3,))), replace(FEW_ROWS, splits=3)
+    )
+    yield product_case((203, 3, 1099), scaled=True)  # Few columns are few rows of the transposed product.
+
+
+def _gathered_cases() -> Iterator[Case]:
+    for tile in dict.fromkeys((*GATHER_TILES, *PORTABLE_TILES)):
+        yield with_tile(product_case((300, 264, 333), F32, "nn", tf32=True, scaled=True), tile)
+    yield with_tile(product_case((70, 272, 1000), I8, "nn"), Tile(64, 128, splits=3))
+    yield product_case((300, 144, 1008), I8, "nn", batches=((2, 1), (3,)))
+
+
 def _cases() -> Iterator[Case]:
     ragged = (650, 520, 328)
     for tile in dict.fromkeys((*HOPPER_TILES, *PORTABLE_TILES)):
@@ -155,9 +185,8 @@ def _cases() -> Iterator[Case]:
     yield with_tile(product_case((7, 19, 13), F32, "tt", tf32=True, scaled=True), SMALL)
     yield with_tile(_linear_case((19, 21, 37), F16, "gelu", residual=True), SMALL)
     yield product_case((9, 520, 8192))
-    for size in ((1, 520, 4096), (8, 37, 1304), (3, 16, 8)):
-        yield with_tile(product_case(size, scaled=True), FEW_ROWS)
-    yield with_tile(_linear_case((5, 77, 1096), F16, "silu", gated=True, residual=True), FEW_ROWS)
+    yield from _few_row_cases()
+    yield from _gathered_cases()
     yield product_case((72, 136, 5000), BF16, "tn", wide=True)
     yield product_case((5, 8, 0), scaled=True)
     yield _linear_case(ragged, BF16, "gelu", residual=True)
