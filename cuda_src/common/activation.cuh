@@ -65,7 +65,8 @@ struct SelfGated {
     static INLINE float value(float x) { return x * gate(x); }
     static INLINE float slope(float x) {
         const float s = gate(x), spread = s * (1.f - s);
-        return spread > 0.f ? s + x * spread * fmaf(3.f * kCubic, x * x, kLinear) : s;
+        const float rate = kCubic ? fmaf(3.f * kCubic, x * x, kLinear) : kLinear;
+        return spread > 0.f ? s + x * spread * rate : s;
     }
 };
 
