@@ -175,6 +175,28 @@ def test_bits_depend_on_neither_the_batch_nor_the_future(device):
     assert_same(alone[:, :5], together[37:38, :5])
 
 
+@pytest.mark.parametrize("tokens", [64, 131])
+def test_either_layout_gives_the_same_bits(device, tokens):
+    x, weight = random((2, tokens, 40), BF16), put(device, random((40, 4), BF16))
+    expected = cs.causal_conv1d(put(device, x), weight, activation="silu")
+    by_channel = x.swapaxes(1, 2).copy()
+    source, out = Guarded(device, by_channel), Guarded(device, np.full_like(by_channel, NAN))
+    cs.causal_conv1d(source.view.swapaxes(1, 2), weight, activation="silu", out=out.view.swapaxes(1, 2))
+    assert_same(out.view.swapaxes(1, 2), expected)
+    out.assert_untouched_outside()
+
+
+def test_runs_that_cross_sequences_give_the_bits_of_each_alone(device):
+    edges = [0, 1, 3, 3, 15, 17, 40, 42, 48]
+    x, weight = random((1, 55, 128), BF16), put(device, random((128, 4), BF16))
+    x[:, 2] = x[:, 16] = x[:, 40] = x[:, 48:] = NAN
+    x = put(device, x)
+    packed = cs.causal_conv1d(x, weight, activation="silu", cu_seqlens=edges)
+    alone = in_chunks(lambda part: cs.causal_conv1d(x[:, part], weight, activation="silu"), edges)
+    np.testing.assert_array_equal(fetch(packed)[:, :48], alone)
+    assert not fetch(packed)[:, 48:].any()
+
+
 def test_more_sequences_than_a_grid_axis_holds(device):
     x = (np.arange(70_000 * 2) % 251).reshape(-1, 2, 1).astype(F32)
     assert_same(cs.causal_conv1d(put(device, x), put(device, [[1, 1]], F32)), x.cumsum(axis=1))

@@ -1,5 +1,7 @@
 """The gradients of the convolution: worked values, states, packing, views and refusals."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from array_helpers import assert_close, assert_differentiates, draw, fetch, put
@@ -79,13 +81,31 @@ def test_nothing_leaks_across_documents(device, clean):
     assert d.x[clean] == [400, 300]
 
 
+@pytest.mark.parametrize("width", [4, 9])
+def test_runs_that_cross_sequences_give_the_bits_of_each_alone(device, width):
+    edges = [0, 1, 3, 3, 20, 22, 70, 72, 90]
+    x, dy = (draw(1, 99, 64, dtype=BF16, seed=seed) for seed in (0, 1))
+    x[:, 2] = dy[:, 20] = dy[:, 70] = x[:, 90:] = dy[:, 90:] = NAN
+    x, dy, weight = put(device, x), put(device, dy), put(device, draw(64, width, dtype=F32))
+
+    def dx(part, **options):
+        return fetch(cs.causal_conv1d_vjp(x[:, part], weight, activation="silu", **options)[1](dy[:, part]).x)
+
+    packed = dx(slice(None), cu_seqlens=edges)
+    for ends in pairwise(edges):
+        np.testing.assert_array_equal(packed[:, slice(*ends)], dx(slice(*ends)))
+    assert not packed[:, 90:].any()
+
+
 @pytest.mark.cuda
+@pytest.mark.parametrize("channels", [8, 128])
 @pytest.mark.parametrize("offsets", [[1, 3], [0, 3, 2], [0, 400], [-5, 2], [300, 0, 300]], ids=str)
-def test_malformed_offsets_on_the_gpu_stay_in_bounds(offsets):
-    buffer = np.full((1, 600, 8), NAN)
+def test_malformed_offsets_on_the_gpu_stay_in_bounds(offsets, channels):
+    buffer = np.full((1, 600, channels), NAN)
     buffer[:, 200:400] = 1
     x = put("cuda", buffer, BF16)[:, 200:400]
-    pullback = cs.causal_conv1d_vjp(x, put("cuda", np.ones((8, 4)), F32), cu_seqlens=put("cuda", offsets))[1]
+    weight = put("cuda", np.ones((channels, 4)), F32)
+    pullback = cs.causal_conv1d_vjp(x, weight, cu_seqlens=put("cuda", offsets))[1]
     assert np.isfinite(fetch(pullback(x).weight)).all()
 
 

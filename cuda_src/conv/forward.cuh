@@ -5,13 +5,18 @@
 // or the only one, so only a sequence's first thread reads the state. The same thread writes the new state,
 // which therefore needs neither scratch memory nor a second launch. blockIdx.y is the plane.
 //
+// Without a state, runs may instead cross from one packed sequence into the next (kCrosses); see starts.cuh.
+//
 // Options: the types T, Weight, Bias and State; Activation; kWidth, kChannels, kSteps and kPlanes;
-// kHasBias; kDenseWeight and kDenseState, as in Taps; kThreads and kResident, the blocks on an SM.
+// kHasBias; kDenseWeight and kDenseState, as in Taps; kThreads and kResident, the blocks on an SM. With
+// kTiledX, x is read through a TokenTile, and with kTiledY y is written so too. For those and for kCrosses, a
+// warp's threads must share their run.
 #pragma once
 #include "common/activation.cuh"
 #include "conv/slot.cuh"
+#include "conv/starts.cuh"
+#include "conv/tokens.cuh"
 #include "conv/window.cuh"
-#include "ptx/address.cuh"
 #include "ptx/grid.cuh"
 
 namespace cuspear::conv {
@@ -37,77 +42,120 @@ struct ForwardArgs {
 };
 
 template <class C>
+struct Forward {
+    using T = typename C::T;
+    static constexpr int kChannels = C::kChannels, kSteps = C::kSteps, kPast = C::kWidth - 1;
+    using Token = Pack<T, kChannels>;
+    using Tile = TokenTile<T>;
+    static_assert(kSteps == 1 || kSteps >= kPast);
+
+    const ForwardArgs<C>& args;
+    const Plane<T>& plane;
+    int channel, sequence;
+    bool opens;  // The run is its sequence's first.
+    int own;     // Its tokens.
+    int left;    // From its first token to where the inputs end. Later ones give 0.
+    const T* x;  // At the first of the kPast tokens before the run.
+    T* y;
+    Either<C::kCrosses, Starts<kPast, kSteps>, NoStarts> starts;
+
+    INLINE void run() const {
+        const DirectTokens<T, kChannels> direct_y = {y, plane.y.stride[1]};
+        if constexpr (!C::kTiledX) {
+            if (channel < plane.channels)
+                convolve(DirectTokens<const T, kChannels>{x, plane.x.stride[1]}, direct_y);
+        } else {
+            static_assert(kChannels == 1 && kPast + kSteps <= Tile::kTokens);
+            __shared__ Tile tiles[C::kThreads / kWarpSize];
+            Tile& tile = tiles[threadIdx.y];
+            const int channels = plane.channels - channel;
+            const auto tiled_x = tile.fetch(x, plane.x.stride[3], channels, opens ? kPast : 0, kPast + own);
+            tile.wait();
+            if constexpr (C::kTiledY) {
+                if (channels > 0) convolve(tiled_x, tile.my_row());
+                tile.flush(y, plane.y.stride[2], channels, own);
+            } else {
+                if (channels > 0) convolve(tiled_x, direct_y);
+            }
+        }
+    }
+
+    template <class Reader, class Writer>
+    INLINE void convolve(Reader reader, Writer writer) const {
+        if (left > 0) convolve_inputs(reader, writer);
+#pragma unroll 1
+        for (int t = max(left, 0); t < own; t++) writer.write({});
+    }
+
+    template <class Reader, class Writer>
+    INLINE void convolve_inputs(Reader& reader, Writer& writer) const {
+        Token tokens[kPast + kSteps];
+        UNROLLED_FOR (int t = -kPast; t < (C::kTiledX ? 0 : kSteps); t++)
+            tokens[kPast + t] = reader.read(t < 0 ? !opens : t < left);
+
+        Window<kChannels, C::kWidth> window = {};
+        const int stacked = plane.first_channel + channel;
+        const bool keeps_state = !C::kCrosses && opens && args.state;
+        auto* state = args.state.at(sequence, stacked);
+        if (keeps_state)
+            window.past.template load<C::kDenseState>(state, args.state.stride[1], args.state.stride[2]);
+        window.weights.template load<C::kDenseWeight>(args.weight.at(stacked), args.weight.stride[0],
+                                                      args.weight.stride[1]);
+        float bias[kChannels] = {};
+        if constexpr (C::kHasBias) {
+            UNROLLED_FOR (int c = 0; c < kChannels; c++) bias[c] = convert<float>(*args.bias.at(stacked + c));
+        }
+        if (!opens) {
+            UNROLLED_FOR (int tap = 0; tap < kPast; tap++) window.remember(tap, tokens[tap]);
+        }
+
+        UNROLLED_FOR (int t = 0; t < kSteps; t++) {
+            if (t >= left) break;
+            const Token token = C::kTiledX ? reader.read(true) : tokens[kPast + t];
+            float results[kChannels];
+            UNROLLED_FOR (int c = 0; c < kChannels; c++)
+                results[c] = C::Activation::value(
+                    window.advance(c, token[c], bias[c], [&](int tap) { return starts.keeps(t, tap); }));
+            writer.write(results);
+        }
+
+        if (!keeps_state) return;
+        if (kSteps > 1 && left > kSteps) {
+            UNROLLED_FOR (int tap = 0; tap < kPast; tap++)
+                window.remember(tap, Token::load(x + (left + tap) * plane.x.stride[1]));
+        }
+        window.past.template store<C::kDenseState>(state, args.state.stride[1], args.state.stride[2]);
+    }
+};
+
+template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kResident)
     forward(const __grid_constant__ ForwardArgs<C> args) {
-    using T = typename C::T;
-    using Token = Pack<T, C::kChannels>;
-    constexpr int kChannels = C::kChannels, kSteps = C::kSteps, kPast = C::kWidth - 1;
-    constexpr bool kOneRun = kSteps == 1;
-    static_assert(kOneRun || kSteps >= kPast);
-
-    const Plane<T>& plane = args.planes[C::kPlanes > 1 ? blockIdx.y : 0];
+    constexpr int kSteps = C::kSteps;
+    const auto& plane = args.planes[C::kPlanes > 1 ? blockIdx.y : 0];
     int down = blockIdx.x;
-    const int channel = (args.across.split_off(down) * blockDim.x + threadIdx.x) * kChannels;
-    const int stacked = plane.first_channel + channel;
-    int group = channel;
-    const int inner = plane.group_width.split_off(group);
+    const int channel = (args.across.split_off(down) * blockDim.x + threadIdx.x) * C::kChannels;
+    int group = C::kTiledX ? 0 : channel;
+    const int inner = C::kTiledX ? channel : plane.group_width.split_off(group);
     ptx::wait_for_previous_launch();
-    if (channel >= plane.channels) return;
+    if (!C::kTiledX && !C::kCrosses && channel >= plane.channels) return;
 
-    const Slot<kSteps> slot(down * blockDim.y + threadIdx.y, args.packing, args.runs);
-    const bool is_sequence = slot.sequence < args.packing.count;
-    const Span span = args.packing.span(slot.sequence);
-    if (slot.run < 0 || slot.run >= ceil_div(span.end - span.begin, kSteps)) return;
-    const int first = span.begin + slot.run * kSteps, left = span.end - first;
-    const i64 x_step = plane.x.stride[1], y_step = plane.y.stride[1];
-    const T* x = plane.x.at(span.batch, first, group, inner);
-    T* y = plane.y.at(span.batch, first, channel);
-    if (!is_sequence) {
-        for (int t = 0; args.packing.cu_seqlens && t < min(left, kSteps); t++) Token{}.store(y + t * y_step);
-        return;
-    }
-
-    const bool opens = kOneRun || slot.run == 0;
-    Token tokens[kPast + kSteps] = {};
-    const T* next = x - kPast * x_step;
-    UNROLLED_FOR (int t = -kPast; t < kSteps; t++) {
-        if (t < 0 ? !opens : t < left) tokens[kPast + t] = Token::load(next);
-        next = ptx::advance(next, x_step);
-    }
-
-    Window<kChannels, C::kWidth> window = {};
-    const auto remember = [&](int tap, const Token& token) {
-        UNROLLED_FOR (int c = 0; c < kChannels; c++) window.past(c, tap) = token[c];
-    };
-    const bool keeps_state = opens && args.state;
-    auto* state = args.state.at(slot.sequence, stacked);
-    if (keeps_state)
-        window.past.template load<C::kDenseState>(state, args.state.stride[1], args.state.stride[2]);
-    window.weights.template load<C::kDenseWeight>(args.weight.at(stacked), args.weight.stride[0],
-                                                  args.weight.stride[1]);
-    float bias[kChannels] = {};
-    if constexpr (C::kHasBias) {
-        UNROLLED_FOR (int c = 0; c < kChannels; c++) bias[c] = convert<float>(*args.bias.at(stacked + c));
-    }
-    if (!opens) {
-        UNROLLED_FOR (int tap = 0; tap < kPast; tap++) remember(tap, tokens[tap]);
-    }
-
-    UNROLLED_FOR (int t = 0; t < kSteps; t++) {
-        if (t >= left) break;
-        float results[kChannels];
-        UNROLLED_FOR (int c = 0; c < kChannels; c++)
-            results[c] = C::Activation::value(window.advance(c, tokens[kPast + t][c], bias[c]));
-        store_run<kChannels>(y, results);
-        y = ptx::advance(y, y_step);
-    }
-
-    if (!keeps_state) return;
-    if (!kOneRun && left > kSteps) {
-        UNROLLED_FOR (int tap = 0; tap < kPast; tap++)
-            remember(tap, Token::load(x + (left - kPast + tap) * x_step));
-    }
-    window.past.template store<C::kDenseState>(state, args.state.stride[1], args.state.stride[2]);
+    const Packing& packing = args.packing;
+    const auto run =
+        slot_at<kSteps, C::kCrosses, C::kTiledX>(down * blockDim.y + threadIdx.y, packing, args.runs);
+    if (run.own <= 0) return;
+    const auto* x = plane.x.at(run.batch, run.first - Forward<C>::kPast, group, inner);
+    Forward<C>{args,
+               plane,
+               channel,
+               run.sequence,
+               kSteps == 1 || run.opens,
+               run.own,
+               run.left,
+               x,
+               plane.y.at(run.batch, run.first, channel),
+               {packing, {}, run.first}}
+        .run();
 }
 
 }  // namespace cuspear::conv

@@ -43,16 +43,27 @@ struct Taps {
     }
 };
 
+struct EveryTap {
+    INLINE bool operator()(int) const { return true; }
+};
+
 template <int kChannels, int kWidth>
 struct Window {
     Taps<kChannels, kWidth - 1> past;  // The latest inputs, oldest first.
     Taps<kChannels, kWidth> weights;
 
+    template <class T>
+    INLINE void remember(int tap, const Pack<T, kChannels>& token) {
+        UNROLLED_FOR (int c = 0; c < kChannels; c++) past(c, tap) = token[c];
+    }
+
     // Takes a channel's next input, and returns bias + weights . (past, x), summed from the oldest tap.
-    INLINE float advance(int channel, float x, float bias) {
+    // Taps for which `counts(tap)` is false are left out.
+    template <class Counts = EveryTap>
+    INLINE float advance(int channel, float x, float bias, Counts counts = {}) {
         float sum = bias;
         UNROLLED_FOR (int tap = 0; tap < kWidth - 1; tap++) {
-            sum = fmaf(weights(channel, tap), past(channel, tap), sum);
+            if (counts(tap)) sum = fmaf(weights(channel, tap), past(channel, tap), sum);
             past(channel, tap) = tap + 2 < kWidth ? past(channel, tap + 1) : x;
         }
         return fmaf(weights(channel, kWidth - 1), x, sum);

@@ -8,6 +8,10 @@ INLINE void copy_async(u32 target, const void* source) {  // 16 bytes.
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
+INLINE void copy_word_async(u32 target, const void* source) {  // 4 bytes.
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
 // Reads the first `valid_bytes` at `source`, and fills the rest of the kBytes with zeros.
 template <int kBytes>
 INLINE void copy_async(u32 target, const void* source, int valid_bytes) {

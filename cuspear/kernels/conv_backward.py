@@ -1,23 +1,21 @@
 """The plan for the gradients of the causal depthwise convolution."""
 
-import math
-
 from cuspear.dtypes import F32
-from cuspear.kernels.conv import as_groups, channels_last
+from cuspear.kernels.conv import TILE_TOKENS, WARP, as_groups, is_tiled, thread_channels
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.gemm.product import ACTIVATION_TYPES
 from cuspear.kernels.packing import packing_fields
 from cuspear.kernels.sum_rows import plan_row_sums
 from cuspear.runtime.kernel import Kernel
-from cuspear.runtime.plan import Plan, ceil_div
+from cuspear.runtime.plan import Plan, ceil_div, round_up
 from cuspear.runtime.tensor import Tensor
 
-CHANNELS = 2  # Of one thread, for 16-bit data and up to 4 taps.
-REACH = 72  # Tokens that a thread reads: its own, and the W - 1 after them.
-IN_FLIGHT = 24  # Tokens that it loads at a time.
-IN_FLIGHT_WITH_STATE = 18
-COLUMNS, ROWS = 32, 4  # Of a block's threads: across the channels, and along the tokens.
+CHANNELS = 2  # Of one thread, for 16-bit data.
+THREADS = 128
+FEW_RUNS = 8  # Sequences that average fewer waste more on their last runs than crossing costs.
 RESIDENT = 4  # Blocks on an SM, which sets the register budget.
+# Tokens that a thread reads: its own, and the W - 1 after them. Small inputs need more threads.
+REACH, SMALL_REACH, SMALL_SIZE = 72, 24, 2**21
 
 
 def plan_conv_backward(
@@ -42,15 +40,27 @@ def plan_conv_backward(
         return
     dx = dx or new_dx
     assert dx is not None
-    x, dx, dy = as_groups(channels_last(plan, x)), as_groups(dx), channels_last(plan, dy)
     (batch, tokens, count), width = dy.shape, weight.shape[1]
-    most = 1 if x.dtype == F32 or width > 4 else CHANNELS
-    channels = math.gcd(most, x.shape[-1], *(tensor.vector_width() for tensor in (x, dx, dy)))
+    tiled_x, tiled_dy = is_tiled(x), is_tiled(dy)
+    tiles, past = tiled_x + tiled_dy, width - 1
+    # A state's gradient takes the last registers of two channels with 8 or 9 taps.
+    channels = thread_channels(1 if x.dtype == F32 or (state and width > 7) else CHANNELS, x, dx, dy)
+    columns = WARP if tiles else _columns(count // channels)
+    reach = TILE_TOKENS - past if tiles else SMALL_REACH if dy.size <= SMALL_SIZE else REACH
+    rows, steps, length = THREADS // columns, reach - past, tokens
+    shared_bytes = tiles * THREADS * ((TILE_TOKENS + 1) * x.dtype.itemsize + 4)
 
-    steps, packing = REACH - (width - 1), packing_fields(plan, cu_seqlens, batch, tokens)
+    packing = packing_fields(plan, cu_seqlens, batch, tokens)
+    is_one_row = cu_seqlens is not None or all(map(_has_adjacent_rows, (x, dx, dy)))
+    are_short = batch * tokens < FEW_RUNS * steps * packing["count"] and packing["count"] > 1
+    crosses = are_short and is_one_row and state is None and columns == WARP
+    if crosses and batch > 1:
+        batch, tokens = 1, batch * tokens
+        x, dx, dy = (t.reshape(1, tokens, *t.shape[2:]) for t in (x, dx, dy))
+        packing = packing_fields(plan, None, batch, tokens)
     runs = max(ceil_div(tokens, steps), 1)  # A sequence with no tokens still passes its state's gradient on.
-    slots = batch * runs if cu_seqlens is None else tokens // steps + packing["count"] + 1
-    across, down = ceil_div(count // channels, COLUMNS), ceil_div(slots, ROWS)
+    slots = batch * runs if cu_seqlens is None or crosses else tokens // steps + packing["count"] + 1
+    across, down = ceil_div(count // channels, columns), ceil_div(slots, rows)
     weight_sums = plan.empty((down, count, width), F32)
     bias_sums = plan.empty((down, count), F32) if bias else Tensor.absent(2, F32)
     no_state = Tensor.absent(3, F32)
@@ -65,19 +75,24 @@ def plan_conv_backward(
         kWidth=width,
         kChannels=channels,
         kSteps=steps,
-        kInFlight=IN_FLIGHT_WITH_STATE if state else IN_FLIGHT,
+        kInFlight=_in_flight(channels * width, tiles > 0, state is not None),
         kHasBias=bias is not None,
         kHasState=state is not None,
-        kColumns=COLUMNS,
-        kRows=ROWS,
+        kColumns=columns,
+        kRows=rows,
         kResident=RESIDENT,
+        kCrosses=crosses,
+        kTiledX=tiled_x,
+        kTiledDy=tiled_dy,
+        kSharedBytes=shared_bytes,
     )
     plan.launch(
         kernel,
         grid=across * down,
-        block=(COLUMNS, ROWS),
-        x=x,
-        dx=dx,
+        block=(columns, rows),
+        shared_bytes=shared_bytes,
+        x=as_groups(x),
+        dx=as_groups(dx),
         dy=dy,
         weight=weight,
         bias=bias or Tensor.absent(1, weight.dtype),
@@ -90,9 +105,30 @@ def plan_conv_backward(
         runs=divisor(runs),
         across=divisor(across),
         group_width=divisor(x.shape[-1]),
+        length=divisor(max(length, 1)),
         channels=count,
     )
     totals, parts = [dweight.reshape(dweight.size)], [weight_sums.reshape(down, dweight.size)]
     if dbias is not None:
         totals, parts = [*totals, dbias], [*parts, bias_sums]
     plan_row_sums(plan, totals, parts)
+
+
+def _columns(threads: int) -> int:
+    """Of a block, for so many `threads` across the channels: a warp, unless over a quarter would idle."""
+    columns = WARP
+    while 3 * round_up(threads, columns) > 4 * threads:
+        columns //= 2
+    return columns
+
+
+def _has_adjacent_rows(x: Tensor) -> bool:
+    """Whether the tokens of the whole batch can be one axis."""
+    return x.shape[1] == 1 or (x.shape[1] > 1 and x.strides[0] == x.shape[1] * x.strides[1])
+
+
+def _in_flight(taps: int, is_tiled: bool, has_state: bool) -> int:
+    """The tokens that a thread loads at a time, in the registers that its `taps` weights leave."""
+    if taps > 8:
+        return 12 if taps <= 14 else 8
+    return 18 if has_state else 20 if is_tiled else 24

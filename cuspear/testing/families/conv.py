@@ -32,8 +32,12 @@ def _case(
     state_dtype: DType | None = None,
     packing: Sequence[int] = (),
     strided: bool = False,
+    channels_first: Sequence[str] = (),
 ) -> Case:
-    """The planes are column ranges of one array. `strided` also keeps W slots of state and passes W - 1."""
+    """The planes are column ranges of one array. `strided` also keeps W slots of state and passes W - 1.
+
+    Those of x and out that `channels_first` names are views of [B,C,T].
+    """
     channels, edges = sum(planes), list(itertools.accumulate(planes, initial=0))
 
     def inputs(draw: Draw) -> Inputs:
@@ -54,6 +58,10 @@ def _case(
         kept = {} if state is None else {"state": state}
         if strided:
             x, weight, state = x[:, ::-1, ::-1], weight[:, ::-1], state[..., 1:]
+        if "x" in channels_first:
+            x = x.reshape(size[0], channels, size[1]).swapaxes(1, 2)
+        if "out" in channels_first:
+            others["out"] = copy(x.swapaxes(1, 2)).swapaxes(1, 2)
         if len(planes) == 1:
             return {"y": causal_conv1d(x, weight, activation=activation, state=state, **others), **kept}
         xs = [x[..., start:end] for start, end in itertools.pairwise(edges)]
@@ -68,9 +76,11 @@ def _case(
         "packed": bool(packing),
         f"{state_dtype} state": state_dtype is not None,
         "strided": strided,
+        f"{' and '.join(channels_first)} channels first": bool(channels_first),
     }
     title = f"conv {dtype} {size[0]}x{size[1]}x{'+'.join(map(str, planes))}"
-    return Case(", ".join([title, *itertools.compress(traits, traits.values())]), inputs, run, launches=1)
+    name = ", ".join([title, *itertools.compress(traits, traits.values())])
+    return Case(name, inputs, run, launches=None if "out" in channels_first else 1)
 
 
 def lcg(count: int, seed: int, amplitude: float) -> Array:
@@ -151,6 +161,14 @@ def _cases() -> Iterator[Case]:
     yield _case(BF16, (1, 150), [48], width=9, bias=True, packing=PACKING, state_dtype=F32)
     yield _case(F32, (3, 1), [6, 10], width=9, state_dtype=F32)
     yield _case(F32, (3, 33), [37], width=2, activation=None, bias=True, state_dtype=F32)
+    yield _case(BF16, (1, 150), [136, 128], packing=PACKING)
+    yield _case(F16, (1, 150), [70], width=9, bias=True, packing=sorted([*range(0, 120, 3), *[50] * 40]))
+    yield _case(BF16, (2, 200), [72], channels_first=["x"])
+    yield _case(BF16, (1, 151), [128, 32, 70], packing=PACKING, state_dtype=F32, channels_first=["x"])
+    yield _case(F16, (1, 151), [37], width=9, bias=True, packing=PACKING, channels_first=["x", "out"])
+    yield _case(BF16, (2, 131), [72], state_dtype=F32, channels_first=["x", "out"])
+    yield _case(F32, (2, 131), [40], state_dtype=F32, channels_first=["x", "out"])
+    yield _case(BF16, (2, 40), [40], channels_first=["out"])
 
 
 def _benchmark(size: tuple[int, int], planes: Sequence[int], state_dtype: DType | None = None) -> Benchmark:

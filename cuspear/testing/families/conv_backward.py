@@ -27,8 +27,16 @@ def _case(
     bias: bool = False,
     state_dtype: DType | None = None,
     packing: Sequence[int] = (),
+    channels_first: Sequence[str] = (),
 ) -> Case:
-    batch, _, channels = shape
+    """Those of x and dy that `channels_first` names are views of [B,C,T]."""
+    batch, tokens, channels = shape
+
+    def run(**arrays: Array) -> Outputs:
+        views = {
+            name: arrays[name].reshape(batch, channels, tokens).swapaxes(1, 2) for name in channels_first
+        }
+        return _pullback(activation, **arrays | views)()
 
     def inputs(draw: Draw) -> Inputs:
         drawn = {name: draw.normal(shape, dtype) for name in ("x", "dy")}
@@ -48,26 +56,11 @@ def _case(
         "bias": bias,
         f"{state_dtype} state": state_dtype is not None,
         "packed": bool(packing),
+        f"{' and '.join(channels_first)} channels first": bool(channels_first),
     }
     title = f"conv backward {dtype} {'x'.join(map(str, shape))}"
     name = ", ".join([title, *itertools.compress(traits, traits.values())])
-    return Case(name, inputs, lambda **arrays: _pullback(activation, **arrays)())
-
-
-def _channels_first_case() -> Case:
-    """x and dy are views of [B,C,T]."""
-
-    def inputs(draw: Draw) -> Inputs:
-        return {name: draw.normal((2, 72, 99), BF16) for name in ("x", "dy")} | {
-            "weight": draw.normal((72, 4), F32, 0.5)
-        }
-
-    def run(x: Array, dy: Array, weight: Array) -> Outputs:
-        y, pullback = causal_conv1d_vjp(x.swapaxes(1, 2), weight, activation="silu")
-        grads = pullback(dy.swapaxes(1, 2))
-        return {"y": y, "dx": grads.x, "dweight": grads.weight}
-
-    return Case(f"conv backward {BF16} 2x99x72, channels first", inputs, run)
+    return Case(name, inputs, run)
 
 
 def _benchmark(shape: Shape, *, bias: bool = False, packing: Sequence[int] = ()) -> Benchmark:
@@ -91,7 +84,14 @@ FAMILY = Family(
     [
         _case(BF16, (3, 300, 136)),
         _case(BF16, (9, 1, 8)),
-        _channels_first_case(),
+        _case(BF16, (2, 700, 1528)),
+        _case(BF16, (1, 1400, 1528), packing=(*PACKING, 1300)),
+        _case(BF16, (70, 3, 120), bias=True),
+        _case(BF16, (2, 200, 72), channels_first=("x", "dy")),
+        _case(BF16, (1, 411, 72), packing=PACKING, channels_first=("x", "dy")),
+        _case(F16, (1, 411, 37), width=9, packing=PACKING, state_dtype=F32, channels_first=("x",)),
+        _case(F32, (2, 99, 40), width=3, bias=True, channels_first=("dy",)),
+        _case(BF16, (1, 410, 56), width=9, packing=sorted([*range(0, 300, 5), *[90] * 70, 301, 302])),
         _case(BF16, (1, 410, 8), packing=range(0, 400, 7)),
         _case(BF16, (1, 410, 24), packing=PACKING),
         _case(BF16, (1, 410, 24), packing=PACKING, state_dtype=F32),
