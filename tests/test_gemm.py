@@ -26,8 +26,8 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64, I8, I32
+from cuspear.kernels.gemm.hopper_tiles import HOPPER_TILES
 from cuspear.kernels.gemm.tile import Tile
-from cuspear.kernels.gemm.tiling import HOPPER_TILES
 from cuspear.ops.dispatch import copy, dry_run
 from cuspear.runtime import libraries
 from cuspear.runtime.plan import round_up

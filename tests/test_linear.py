@@ -11,7 +11,7 @@ from hypothesis import given, strategies as st
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64, I8
-from cuspear.kernels.gemm.tiling import HOPPER_TILES
+from cuspear.kernels.gemm.hopper_tiles import HOPPER_TILES
 from cuspear.reference.activations import ACTIVATIONS, activate, derivative
 from cuspear.runtime.target import pinned, planned_for
 from cuspear.testing.case import ROUNDED_ONCE

@@ -2,10 +2,12 @@
 //
 // Warpgroup 0 produces: one thread keeps a ring of stages full. The kConsumers others multiply, and one's
 // epilogue runs beside the other's products. With kTakeTurns they own alternate tiles. Otherwise they share
-// the rows of each tile, and the second holds back its last kStagger steps until the first has issued all of
-// its own. With kCluster = 2, two blocks on tiles one above the other share the loads of b.
+// the rows of each tile, and each holds back its last kStagger steps until the one before has issued all of
+// its own. With kDown = 2, two blocks on tiles one above the other share the loads of b. With kAcross = 2,
+// two side by side share those of a.
 //
-// Options: those of stage.cuh and epilogue.cuh; kConsumers, kTakeTurns, kCluster, kSharedBytes;
+// Options: those of stage.cuh and epilogue.cuh; kConsumers, kTakeTurns, kDown, kAcross, kSharedBytes;
+// kStoreColumns, the width of the panels in which results are stored;
 // kStoresByTma, if `out` is aligned well enough for that; kStagesAddend, if then the addend is that of
 // staged_addend.cuh and not the epilogue's; kSwapped, if the product is the transpose of what `out` maps.
 #pragma once
@@ -17,6 +19,7 @@
 #include "gemm/staged_addend.cuh"
 #include "gemm/transposed_store.cuh"
 #include "gemm/unaligned_store.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/grid.cuh"
 
 namespace cuspear::gemm {
@@ -37,22 +40,25 @@ template <class C>
 struct Hopper {
     using Stage = gemm::Stage<C>;
     using Strip = gemm::Strip<C, C::kTileN>;
-    using Store = StripStore<typename C::Out, Strip::kColumns>;
+    using Store = StripStore<typename C::Out, C::kStoreColumns>;
     using Addend = StagedAddend<C, Strip::kColumns>;
 
-    static constexpr int kCluster = C::kCluster, kThreads = (1 + C::kConsumers) * ptx::kWarpgroupSize;
+    static constexpr int kCluster = C::kDown * C::kAcross,
+                         kThreads = (1 + C::kConsumers) * ptx::kWarpgroupSize;
     static constexpr int kSharers = C::kTakeTurns ? 1 : C::kConsumers;  // Warpgroups on one tile.
     static constexpr int kStrips = C::kTileM / (64 * kSharers);
     static constexpr int kStages =
         (C::kSharedBytes - 4 * C::kConsumers * sizeof(Store)) / (sizeof(Stage) + 16);
-    static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
-    static constexpr int kStagger = 3;  // The second consumer holds one more stage meanwhile.
+    static constexpr int kProducerRegisters = C::kConsumers == 3 ? 32 : 40;
+    static constexpr int kConsumerRegisters = C::kConsumers == 3 ? 160 : 232;
+    static constexpr int kStagger = 3;  // A consumer that waits holds one more stage meanwhile.
     // Before a staged addend, an activation would need the bias of all the sums at once, which spills.
     static constexpr bool kStartsFromBias =
         C::kHasBias && C::kStagesAddend && !kSame<typename C::Activation, Identity>;
     static constexpr int kTurnBarrier = 1;   // And the next: a consumer may start its products.
-    static constexpr int kStoreBarrier = 3;  // And the next.
-    static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 3 * 168 && C::kConsumers <= 2);
+    static constexpr int kStoreBarrier = 3;  // And the next two.
+    static_assert(kProducerRegisters + C::kConsumers * kConsumerRegisters <=
+                  (C::kConsumers == 3 ? 512 : 504));
     static_assert(kStages > kStagger && kStrips * 64 * kSharers == C::kTileM && kCluster <= 2);
     static_assert(!C::kSwapped || (C::kStoresByTma && !C::kGated && !C::kStagesAddend));
     static_assert(!C::kTakeTurns || C::kConsumers == 2);
@@ -72,22 +78,47 @@ struct Hopper {
     const HopperArgs<C>& args;
     Shared& shared;
 
-    static INLINE int rank() { return blockIdx.x % kCluster; }
+    static INLINE int down() { return blockIdx.x % C::kDown; }
+    static INLINE int across() { return blockIdx.x % C::kAcross; }
     static INLINE int first_job() { return blockIdx.x / kCluster; }
     static INLINE int job_stride() { return gridDim.x / kCluster; }
-    static INLINE int first_row(const Job& job) { return (job.tile_row * kCluster + rank()) * C::kTileM; }
-    static INLINE int first_column(const Job& job) { return job.tile_column * Strip::kColumns; }
+    static INLINE int first_row(const Job& job) { return (job.tile_row * C::kDown + down()) * C::kTileM; }
+    static INLINE int first_column(const Job& job) {
+        return (job.tile_column * C::kAcross + across()) * Strip::kColumns;
+    }
 
-    using LoadsOfA = OperandLoads<Stage, C::kTileM, C::kTransposedA, 1>;
-    using LoadsOfB = OperandLoads<Stage, Strip::kColumns, C::kTransposedB, kCluster, C::kGated ? 2 : 1>;
+    using LoadsOfA = OperandLoads<Stage, C::kTileM, C::kTransposedA, C::kAcross>;
+    using LoadsOfB = OperandLoads<Stage, Strip::kColumns, C::kTransposedB, C::kDown, C::kGated ? 2 : 1>;
 
     INLINE LoadsOfA loads_of_a(const Job& job) const {
         const int outer = job.outer * args.follows.a_outer, inner = job.inner * args.follows.a_inner;
-        return {args.a, outer, inner, first_row(job), args.epilogue.m, 0};
+        return {args.a, outer, inner, first_row(job), args.epilogue.m, across()};
     }
     INLINE LoadsOfB loads_of_b(const Job& job) const {
         const int outer = job.outer * args.follows.b_outer, inner = job.inner * args.follows.b_inner;
-        return {args.b, outer, inner, first_column(job), args.epilogue.n, rank()};
+        return {args.b, outer, inner, first_column(job), args.epilogue.n, down()};
+    }
+
+    // By the producer's warp. Returns its first job.
+    INLINE Job set_up() const {
+        if (ptx::lane() == 0) {
+            ptx::prefetch(args.b.whole);
+            ptx::prefetch(args.a.whole);
+        }
+        const Job job = args.schedule.job(first_job());
+        loads_of_a(job).prefetch_edge_map();
+        loads_of_b(job).prefetch_edge_map();
+        shared.ring.init(4 * kSharers);
+        return job;
+    }
+
+    static INLINE void wait_for_set_up() {
+        if constexpr (kCluster == 1) {
+            ptx::named_sync(0, kThreads);
+        } else {
+            ptx::cluster_arrive();
+            ptx::cluster_wait();
+        }
     }
 
     // By one thread, given its first job.
@@ -121,7 +152,7 @@ struct Hopper {
     INLINE void store_panel(const typename C::Sum* d, const Job& job, int row, int column, int warp,
                             int& turn) const {
         if constexpr (C::kSwapped) {
-            const ptx::Corner corner = {job.outer, job.inner, column, row - warp % 4 * 16};
+            const ptx::Corner corner = {job.outer + job.split, job.inner, column, row - warp % 4 * 16};
             shared.stores[warp / 4].store_panel(turn, kStoreBarrier + warp / 4, args.out, corner, d);
         } else if constexpr (C::kStoresByTma) {
             shared.stores[warp].store_panel(turn, args.out, {job.outer + job.split, job.inner, row, column},
@@ -129,6 +160,18 @@ struct Hopper {
         } else {
             store_unaligned(shared.stores[warp].buffers[0], args.epilogue, job, row, column, d);
         }
+    }
+
+    // Finishes kCount columns from `begin` on, and stores the panel that ends with them. If they are fewer
+    // than a panel, some columns are stored twice, which costs less than narrow panels throughout.
+    template <int kCount>
+    INLINE void finish_and_store(Strip (&strips)[kStrips], const Bias& bias, const Job& job, int row,
+                                 int begin, int warp, int& turn) const {
+        if constexpr (!kStartsFromBias) bias.template add<kCount>(strips, begin);
+        if constexpr (!C::kStagesAddend) finish<kCount>(strips, job, row, begin);
+        begin += kCount - Store::kPanelColumns;
+        UNROLLED_FOR (int i = 0; i < kStrips; i++)
+            store_panel(strips[i].d + begin / 2, job, row + 64 * i, first_column(job) + begin, warp, turn);
     }
 
     // `warp` counts from the first consumer warp.
@@ -150,14 +193,15 @@ struct Hopper {
                 UNROLLED_FOR (int i = 1; i < kStrips; i++) strips[i] = strips[0];
             }
             if (C::kTakeTurns && count > 0) ptx::named_sync(kTurnBarrier + me, 2 * ptx::kWarpgroupSize);
-            // With no more steps than stages, the first consumer could arrive for two tiles in a row.
-            const bool staggers = kSharers == 2 && job.steps > kStages;
+            // With no more steps than stages, a consumer could arrive for two tiles in a row.
+            const bool staggers = kSharers > 1 && job.steps > kStages;
             const auto before_step = [&](int step) {
-                if (staggers && me == 1 && step == job.steps - kStagger)
-                    ptx::named_sync(kTurnBarrier, 2 * ptx::kWarpgroupSize);
+                if (staggers && me > 0 && step == job.steps - kStagger)
+                    ptx::named_sync(kTurnBarrier + me - 1, 2 * ptx::kWarpgroupSize);
             };
             const auto issued = [&] {
-                if (staggers && me == 0) ptx::named_arrive(kTurnBarrier, 2 * ptx::kWarpgroupSize);
+                if (staggers && me + 1 < kSharers)
+                    ptx::named_arrive(kTurnBarrier + me, 2 * ptx::kWarpgroupSize);
                 // Before the turn passes, or the other consumer could get a lap ahead of these stages.
                 if constexpr (C::kStagesAddend) Addend::wait(shared.ring, at);
                 if (C::kTakeTurns && index + job_stride() < args.schedule.jobs)
@@ -169,13 +213,11 @@ struct Hopper {
                 finish<Strip::kColumns>(strips, job, row, 0);
                 Addend::add(strips, args.epilogue.beta, shared.stages, shared.ring, at, row_in_tile);
             }
-            UNROLLED_FOR (int begin = 0; begin < Strip::kColumns; begin += Store::kPanelColumns) {
-                if constexpr (!kStartsFromBias) bias.template add<Store::kPanelColumns>(strips, begin);
-                if constexpr (!C::kStagesAddend) finish<Store::kPanelColumns>(strips, job, row, begin);
-                UNROLLED_FOR (int i = 0; i < kStrips; i++)
-                    store_panel(strips[i].d + begin / 2, job, row + 64 * i, first_column(job) + begin, warp,
-                                store_turn);
-            }
+            constexpr int kPanel = Store::kPanelColumns, kRest = Strip::kColumns % kPanel;
+            UNROLLED_FOR (int begin = 0; begin + kPanel <= Strip::kColumns; begin += kPanel)
+                finish_and_store<kPanel>(strips, bias, job, row, begin, warp, store_turn);
+            if constexpr (kRest > 0)
+                finish_and_store<kRest>(strips, bias, job, row, Strip::kColumns - kRest, warp, store_turn);
         }
         Store::drain();
     }
@@ -186,28 +228,30 @@ INLINE void run_hopper(const HopperArgs<C>& args) {
     using Block = Hopper<C>;
     const Block block = {args, dynamic_shared<typename Block::Shared, C::kSharedBytes>()};
     const int warp = ptx::warp();
-    // A short product's time is mostly latency, so three warps share the set-up.
-    Job first = {};
-    if (warp == 0) {
-        first = args.schedule.job(Block::first_job());
-        block.loads_of_a(first).prefetch_edge_map();
-        block.loads_of_b(first).prefetch_edge_map();
-    } else if (warp == 1) {
-        block.shared.ring.init(4 * Block::kSharers);
-    } else if (threadIdx.x == 2 * kWarpSize) {
-        ptx::prefetch(args.a.whole);
-        ptx::prefetch(args.b.whole);
-        if constexpr (C::kStoresByTma) ptx::prefetch(args.out);
-        if constexpr (C::kStagesAddend) ptx::prefetch(args.addend);
-    }
-    ptx::cluster_sync<Block::kCluster>();
-    ptx::wait_for_previous_launch();
-
     if (warp < 4) {
-        if constexpr (C::kConsumers == 2) ptx::shrink_registers<Block::kProducerRegisters>();
-        if (warp == 0 && ptx::elect_one()) block.produce(first);
+        if constexpr (C::kConsumers > 1) ptx::shrink_registers<Block::kProducerRegisters>();
+        // A short product's time is mostly latency, so the first loads wait for no other warp.
+        if (warp == 0) {
+            const Job first = block.set_up();
+            if constexpr (Block::kCluster == 1) {
+                ptx::named_arrive(0, Block::kThreads);
+            } else {
+                Block::wait_for_set_up();
+            }
+            ptx::wait_for_previous_launch();
+            if (ptx::elect_one()) block.produce(first);
+        } else {
+            if (threadIdx.x == kWarpSize) {
+                if constexpr (C::kStoresByTma) ptx::prefetch(args.out);
+                if constexpr (C::kStagesAddend) ptx::prefetch(args.addend);
+            }
+            Block::wait_for_set_up();
+            ptx::wait_for_previous_launch();
+        }
     } else {
-        if constexpr (C::kConsumers == 2) ptx::grow_registers<Block::kConsumerRegisters>();
+        if constexpr (C::kConsumers > 1) ptx::grow_registers<Block::kConsumerRegisters>();
+        Block::wait_for_set_up();
+        ptx::wait_for_previous_launch();
         block.consume(warp - 4);
     }
     // No block may exit while its neighbour can still arrive at its barriers.

@@ -18,7 +18,8 @@ struct OperandMaps {
 template <class Stage, int kExtent, bool kTransposed, int kBlocks, int kHalves = 1>
 struct OperandLoads {
     static constexpr int kShare = kHalves > 1 ? kExtent : (kTransposed ? Stage::kK : kExtent) / kBlocks;
-    static constexpr int kPanelColumns = Stage::kK;  // Of a transposed tile.
+    // Of a transposed tile: a line's worth, or half of that if it must be.
+    static constexpr int kPanelColumns = kExtent % Stage::kK ? Stage::kK / 2 : Stage::kK;
 
     const OperandMaps& maps;
     int outer, inner;   // If the tile has halves, they take the place of `inner`.
@@ -40,6 +41,7 @@ struct OperandLoads {
     INLINE void load(Tile& tile, int k, ptx::Barrier& landed) const {
         const int row = rank * kShare;
         if constexpr (kTransposed) {
+            static_assert(Tile::kPanelColumns == kPanelColumns);
             UNROLLED_FOR (int panel = 0; panel < Tile::kPanels; panel++) {
                 const ptx::Corner corner = {outer, inner, k + row, first + panel * kPanelColumns};
                 if (corner.column < length)

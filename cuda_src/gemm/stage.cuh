@@ -12,7 +12,7 @@ struct Stage {
     static constexpr int kK = 128 / sizeof(T), kSlices = 4;
 
     template <int kExtent, bool kTransposed>
-    using Operand = SharedTile<T, kTransposed ? kK : kExtent, kTransposed ? kExtent : kK, 128>;
+    using Operand = SharedTile<T, kTransposed ? kK : kExtent, kTransposed ? kExtent : kK>;
     static_assert(kIsHalf<T> || !(C::kTransposedA || C::kTransposedB));
 
     Operand<C::kTileM, C::kTransposedA> a;

@@ -1,112 +1,167 @@
-"""A model of the Hopper kernel's time, in clocks. Its constants are fitted to timings on an H100."""
+"""A model of the Hopper kernel's time, in clocks. Its constants are fitted to timings on an H100.
 
+Work of varying length plans at every call. So what does not depend on the sizes is tabulated once for each
+kind of product, and the rest is worked out for all tiles at once.
+"""
+
+import functools
 import math
 from typing import NamedTuple
 
+import numpy as np
+
+from cuspear.dtypes import Array
+from cuspear.kernels.gemm.hopper_tiles import HOPPER_TILES, Kind, Operand, kind_of, suits
 from cuspear.kernels.gemm.layout import SECTOR_BYTES
-from cuspear.kernels.gemm.product import Product, as_stored, is_transposed
-from cuspear.kernels.gemm.tile import STEP_BYTES, Tile, can_stage_addend, step_count
-from cuspear.runtime.plan import ceil_div, round_up
+from cuspear.kernels.gemm.product import Product
+from cuspear.kernels.gemm.tile import STEP_BYTES, Tile, step_count
+
+MAX_SPLITS = 64
+SPLIT_FILLS = (0.0, 0.5, 1.0)  # K is tried whole, and in as many parts as occupy these shares of the SMs.
 
 # Bytes a clock, for each SM.
-INTAKE_RATE = 74.0  # Into its shared memory.
-L2_RATE = 82.0  # From L2, when all SMs read at once.
-MEMORY_RATE = 12.0  # Likewise from memory.
-STORE_RATE = 17.0
-UNALIGNED_STORE_RATE = 7.0
+SHARED_RATE = 307.0  # Into and out of its shared memory.
+L2_RATE = 135.0  # From L2, when all SMs read at once.
+MEMORY_RATE = 12.7  # Likewise from memory.
+STORE_RATE = 20.9
+UNALIGNED_STORE_RATE = 9.04
+PARTS_RATE = 11.7  # Of the launch that adds up the parts of a split K.
 
 # Clocks.
-SHORTEST_STEP = 230.0
-TILE_OVERHEAD = 580.0
-PANEL = 110.0  # For each that a warp stores.
-CLUSTER_LAUNCH = 600.0
-SECOND_LAUNCH = 5400.0
+SHORTEST_STEP = 205.0
+TILE_OVERHEAD = 381.0
+CLUSTER_LAUNCH = 504.0
+SECOND_LAUNCH = 2900.0
 ACTIVATION_PER_SUM = 0.08
 ADDEND_PER_SUM = 0.25
 STAGED_ADDEND_PER_SUM = 0.03
 
 # Ratios.
-OPEN_WHEN_STAGGERED = 0.69  # The part of an epilogue that no products hide.
-OPEN_IN_TURNS = 0.39
-ALONE_IN_TURNS = 1.2  # One warpgroup takes longer over an epilogue than two.
-IDLE_SM_DISCOUNT = 0.13  # The clock rises when fewer SMs draw power.
-SPLIT_LINE_COST = 2.1  # To L2, of rows that start in the middle of a cache line.
-SPLIT_SECTOR_COST = 3.1  # Likewise in the middle of a sector.
-OVERLAP = 5.8  # The power in `_together`.
+OPEN_IN_TURNS = 0.44  # The part of an epilogue that no products hide.
+ALONE_IN_TURNS = 1.38  # One warpgroup takes longer over an epilogue than two.
+LONE_CONSUMER = 1.06  # Likewise over a step, when no other fills its gaps.
+IDLE_SM_DISCOUNT = 0.28  # The clock rises when fewer SMs draw power.
+SPLIT_LINE_COST = 1.83  # To L2, of rows that start in the middle of a cache line.
+SPLIT_SECTOR_COST = 3.72  # Likewise in the middle of a sector.
+HALF_PANEL_COST = 4.21  # Likewise of rows that are half a line long.
+DRIFT = 1.46  # Likewise of later waves, whose lone blocks no longer ask for a line together.
 
 
-class _Side(NamedTuple):
-    length: int
-    pitch: int  # In bytes, as stored.
-    is_transposed: bool
+class _Rates(NamedTuple):
+    """Of a tile at one of SPLIT_FILLS; in a table, each field is an array of them. A job is a cluster's."""
 
-    def rows(self, extent: int) -> int:
-        """Those that a tile of this extent loads."""
-        inside = min(extent, self.length)
-        return round_up(inside, 64) if self.is_transposed else inside
-
-    def l2_bytes(self, extent: int) -> float:
-        """What they cost L2 at each step."""
-        starts = math.gcd(self.pitch, STEP_BYTES)
-        cost = 1 if starts == STEP_BYTES else SPLIT_LINE_COST if starts >= SECTOR_BYTES else SPLIT_SECTOR_COST
-        return self.rows(extent) * STEP_BYTES * cost
-
-
-class HopperCost:
-    """What is known of a product, worked out once for all the tiles that are tried on it."""
-
-    def __init__(self, product: Product, sm_count: int) -> None:
-        self._sm_count, self._batch, self._steps = sm_count, product.batch, step_count(product)
-        self._sides = [
-            _Side(x.shape[-2], as_stored(x).strides[-2] * x.dtype.itemsize, is_transposed(x))
-            for x in (product.a, product.b)
-        ]
-        self._operand_bytes = (product.a.size + product.b.size) * product.a.dtype.itemsize
-        self._sums = self._batch * product.a.shape[-2] * product.b.shape[-2]
-        self._bytes_per_sum = product.out.dtype.itemsize / (2 if product.gated else 1)
-        self._stores_by_tma = product.stores_by_tma
-        self._activation = ACTIVATION_PER_SUM * (product.activation is not None)
-        self._addend = ADDEND_PER_SUM * (product.addend is not None)
-        self._can_stage_addend = can_stage_addend(product)
-
-    def clocks(self, tile: Tile, splits: int) -> float:
-        a, b = reversed(self._sides) if tile.swapped else self._sides
-        clusters = ceil_div(a.length, tile.m * tile.cluster) * ceil_div(b.length, tile.n)
-        jobs = self._batch * splits * clusters * tile.cluster
-        waves = ceil_div(jobs, max(self._sm_count // tile.cluster, 1) * tile.cluster)
-        steps = ceil_div(self._steps, splits)
-
-        # A wgmma of 64 x n takes n / 2 clocks, or the time to read its operands from shared memory.
-        multiplying = tile.m / 16 * max(tile.n / 2, 16 + tile.n / 4)
-        multiplying *= 1 - IDLE_SM_DISCOUNT * (1 - jobs / (waves * self._sm_count))
-        loading = (a.rows(tile.m) + b.rows(tile.n)) * STEP_BYTES / INTAKE_RATE
-        main_loop = steps * _together(multiplying, loading, SHORTEST_STEP)
-        last = epilogue = self._epilogue(tile, splits, min(tile.m, a.length) * min(tile.n, b.length))
-        if tile.take_turns:
-            last *= ALONE_IN_TURNS
-            period = _together(main_loop + OPEN_IN_TURNS * epilogue, (main_loop + last) / 2)
-        else:
-            period = main_loop + epilogue * (OPEN_WHEN_STAGGERED if tile.m > 64 else 1)
-        busy = main_loop + (waves - 1) * period
-
-        l2_bytes = jobs * steps * (a.l2_bytes(tile.m) + b.l2_bytes(tile.n) / tile.cluster)
-        memory_bytes = self._operand_bytes + self._sums * self._bytes_per_sum * (1 - 1 / waves)
-        l2_rate, memory_rate = L2_RATE * self._sm_count, MEMORY_RATE * self._sm_count
-        total = _together(busy, l2_bytes / l2_rate, memory_bytes / memory_rate) + last
-        if splits > 1:
-            total += SECOND_LAUNCH + 4 * splits * self._sums / l2_rate
-        return total + CLUSTER_LAUNCH * (tile.cluster - 1)
-
-    def _epilogue(self, tile: Tile, splits: int, stored: int) -> float:
-        if splits > 1:
-            return TILE_OVERHEAD + 4 * stored / STORE_RATE
-        rate = STORE_RATE if self._stores_by_tma else UNALIGNED_STORE_RATE
-        is_staged = self._can_stage_addend and not tile.swapped
-        per_sum = self._activation + (STAGED_ADDEND_PER_SUM if is_staged else self._addend)
-        panels = ceil_div(tile.m, 128) * tile.n / math.gcd(tile.n, 64) * PANEL
-        return TILE_OVERHEAD + panels + stored * self._bytes_per_sum / rate + tile.m * tile.n * per_sum
+    down: Array  # A job's extent along M.
+    across: Array  # Along N.
+    slots: Array  # Jobs in a wave.
+    filled: Array  # Those that a split of K is to make.
+    step: Array  # With the other SMs idle.
+    step_per_job: Array  # What each job of the wave adds to that.
+    a_row: Array  # L2's time for one row of a at one step.
+    b_row: Array
+    drift: Array  # What later waves add to those, as a share.
+    per_sum: Array  # Of an epilogue, for each sum of the job.
+    per_part: Array  # What a split of K adds to that.
+    open: Array  # The part of an epilogue between tiles that counts.
+    alone: Array  # Likewise of the last.
+    start: Array
 
 
-def _together(*clocks: float) -> float:
-    """The time of things that overlap, but not perfectly: a little more than the longest."""
-    return float(sum([x**OVERLAP for x in clocks]) ** (1 / OVERLAP))
+def cheapest_hopper_tile(product: Product, sm_count: int) -> tuple[float, Tile, int]:
+    """The least of `costed_hopper_tiles`."""
+    tiles, clocks, splits = _costs(product, sm_count)
+    best = clocks.argmin()
+    return float(clocks[best]), tiles[best // len(SPLIT_FILLS)], int(splits[best])
+
+
+def costed_hopper_tiles(product: Product, sm_count: int) -> list[tuple[float, Tile, int]]:
+    """Each tile that suits the product, between its clocks and the split of K that gives them."""
+    tiles, clocks, splits = _costs(product, sm_count)
+    best = clocks.reshape(len(tiles), -1).argmin(axis=1) + len(SPLIT_FILLS) * np.arange(len(tiles))
+    return [(float(clocks[i]), tile, int(splits[i])) for tile, i in zip(tiles, best, strict=True)]
+
+
+def _costs(product: Product, sm_count: int) -> tuple[list[Tile], Array, Array]:
+    """The tiles, and for each at each of SPLIT_FILLS its clocks and its number of parts."""
+    # The parts take the outer batch axis, so it must be free.
+    tiles, rates = _table(kind_of(product), sm_count, product.a.shape[0] == 1)
+    m, n, batch = float(product.a.shape[-2]), float(product.b.shape[-2]), float(product.batch)
+    all_steps, sums = float(step_count(product)), batch * m * n
+
+    rows, columns = np.ceil(m / rates.down), np.ceil(n / rates.across)
+    unsplit = batch * rows * columns
+    wanted = np.minimum(np.maximum(np.floor(rates.filled / unsplit), 1.0), float(MAX_SPLITS))
+    steps = np.ceil(all_steps / wanted)
+    splits = np.ceil(all_steps / steps)  # No part is empty.
+    is_split, jobs = np.sign(splits - 1.0), unsplit * splits
+    waves = np.ceil(jobs / rates.slots)
+
+    epilogue = TILE_OVERHEAD + sums / unsplit * (rates.per_sum + is_split * rates.per_part)
+    main_loop = steps * (rates.step + jobs / waves * rates.step_per_job)
+    later = 1.0 - 1.0 / waves  # The share of the waves that follow another.
+    busy = waves * (main_loop + later * rates.open * epilogue)
+
+    l2 = batch * all_steps * (m * columns * rates.a_row + n * rows * rates.b_row)
+    l2 *= 1.0 + rates.drift * later
+    reading = batch * (m + n) * product.k * product.a.dtype.itemsize / (MEMORY_RATE * sm_count)
+    writing = product.out.size * product.out.dtype.itemsize / (MEMORY_RATE * sm_count)
+    memory = reading + writing * later
+
+    # These overlap, but not perfectly, so they take a little more than the longest: their 4-norm.
+    overlapped = np.sqrt(np.sqrt((busy**2) ** 2 + (l2**2) ** 2 + (memory**2) ** 2))
+    finishing = is_split * (SECOND_LAUNCH + splits * (4 * sums / (PARTS_RATE * sm_count)))
+    return tiles, rates.start + overlapped + rates.alone * epilogue + finishing, splits
+
+
+@functools.lru_cache(maxsize=256)
+def _table(kind: Kind, sm_count: int, can_split: bool) -> tuple[list[Tile], _Rates]:
+    tiles = [tile for tile in HOPPER_TILES if suits(tile, kind)]
+    each = np.array([_rates(tile, kind, sm_count) for tile in tiles]).T
+    rates = _Rates(*np.repeat(each, len(SPLIT_FILLS), axis=1))
+    return tiles, rates._replace(filled=rates.filled * np.tile(SPLIT_FILLS, len(tiles)) * can_split)
+
+
+def _rates(tile: Tile, kind: Kind, sm_count: int) -> _Rates:
+    blocks = tile.cluster * tile.across
+    slots = max(sm_count // blocks, 1)
+    # A wgmma of 64 x n takes n / 2 clocks, or the time to read its operands from shared memory.
+    multiplying = tile.m / 16 * max(tile.n / 2, 16 + tile.n / 4)
+    sharing = (tile.m / 64 * (64 + tile.n) + tile.m + tile.n) * STEP_BYTES / SHARED_RATE
+    step = math.hypot(multiplying, sharing, SHORTEST_STEP) * (LONE_CONSUMER if tile.m == 64 else 1)
+
+    order = -1 if tile.swapped else 1
+    down, across = (tile.m * tile.cluster, tile.n * tile.across)[::order]
+    extents = (tile.m, tile.n)[::order]
+    a_row, b_row = (
+        _l2_cost(operand, extent) * STEP_BYTES / (L2_RATE * sm_count)
+        for operand, extent in zip((kind.a, kind.b), extents, strict=True)
+    )
+
+    per_sum = kind.out_bytes / (STORE_RATE if kind.stores_by_tma else UNALIGNED_STORE_RATE) / (1 + kind.gated)
+    per_sum += ACTIVATION_PER_SUM * kind.has_activation
+    if kind.has_addend:
+        per_sum += STAGED_ADDEND_PER_SUM if kind.can_stage_addend and not tile.swapped else ADDEND_PER_SUM
+    return _Rates(
+        down,
+        across,
+        slots,
+        filled=slots,
+        step=step * (1 - IDLE_SM_DISCOUNT),
+        step_per_job=step * IDLE_SM_DISCOUNT / slots,
+        a_row=a_row,
+        b_row=b_row,
+        drift=DRIFT - 1 if blocks == 1 else 0,
+        per_sum=per_sum / blocks,
+        per_part=(4 / STORE_RATE - per_sum) / blocks,
+        open=OPEN_IN_TURNS if tile.take_turns else 1,
+        alone=ALONE_IN_TURNS if tile.take_turns else 1,
+        start=CLUSTER_LAUNCH * (blocks - 1),
+    )
+
+
+def _l2_cost(operand: Operand, extent: int) -> float:
+    """Of loading a tile of this extent, over that of whole lines."""
+    if operand.alignment < SECTOR_BYTES:
+        cost = SPLIT_SECTOR_COST
+    else:
+        cost = SPLIT_LINE_COST if operand.alignment < STEP_BYTES else 1
+    return max(cost, HALF_PANEL_COST) if operand.is_transposed and extent % 64 else cost

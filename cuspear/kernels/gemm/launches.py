@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from cuspear.kernels.gemm.hopper_tiles import consumer_count, store_columns
 from cuspear.kernels.gemm.product import Product, as_stored, is_transposed, without_repeats
 from cuspear.kernels.gemm.tile import (
     STEP_BYTES,
@@ -27,7 +28,7 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
     product = product.swapped() if tile.swapped else product
     a, b = without_repeats(product.a), without_repeats(product.b)
     columns = tile.n // 2 if product.gated else tile.n
-    a_maps = _operand_maps(a, tile.m, 1, product.tf32)
+    a_maps = _operand_maps(a, tile.m, tile.across, product.tf32)
     if product.gated:
         b_maps = _operand_maps(b.reshape(1, 2, out.shape[-1], product.k), columns, 1, product.tf32)
     else:
@@ -38,23 +39,26 @@ def hopper(plan: Plan, product: Product, tile: Tile) -> None:
     if staged_addend:
         product = replace(product, addend=None)
 
-    out_map = panel_map(out, math.gcd(columns, 64), 64) if tile.swapped else strip_store_map(out, columns)
-    consumers = 2 if tile.take_turns or tile.m > 64 else 1
+    panel = store_columns(tile, columns, out.dtype.itemsize)
+    out_map = panel_map(out, panel, 64) if tile.swapped else strip_store_map(out, panel)
+    consumers, blocks = consumer_count(tile), tile.cluster * tile.across
     schedule = schedule_fields(_with_band(tile, product, plan.target.sm_count), product)
     plan.launch(
         Kernel(
             "gemm/hopper.cuh",
-            "gemm::hopper_paired" if tile.cluster > 1 else "gemm::hopper",
+            "gemm::hopper_paired" if blocks > 1 else "gemm::hopper",
             **tile_options(product, tile, most_run=2),
             kConsumers=consumers,
             kTakeTurns=tile.take_turns,
-            kCluster=tile.cluster,
+            kDown=tile.cluster,
+            kAcross=tile.across,
+            kStoreColumns=panel,
             kSharedBytes=plan.target.shared_bytes,
             kStoresByTma=stores_by_tma,
             kSwapped=tile.swapped,
             kStagesAddend=staged_addend is not None,
         ),
-        grid=tile.cluster * min(schedule["jobs"], max(plan.target.sm_count // tile.cluster, 1)),
+        grid=blocks * min(schedule["jobs"], max(plan.target.sm_count // blocks, 1)),
         block=(1 + consumers) * WARPGROUP,
         shared_bytes=plan.target.shared_bytes,
         a=a_maps,
@@ -102,8 +106,8 @@ def _with_band(tile: Tile, product: Product, sm_count: int) -> Tile:
     """
     rows, columns = tile_counts(tile, product)
     is_tall = product.a.shape[-2] > product.b.shape[-2]
-    suits_l2 = tile.swapped or rows * columns <= sm_count
-    return replace(tile, band=tile.m) if is_tall and suits_l2 and tile.cluster == 1 else tile
+    suits_l2 = (tile.swapped and product.b.shape[-2] <= tile.band) or rows * columns <= sm_count
+    return replace(tile, band=tile.m) if is_tall and suits_l2 and tile.cluster == tile.across == 1 else tile
 
 
 def _operand_maps(operand: Tensor, extent: int, blocks: int, tf32: bool) -> dict[str, TensorMap]:
@@ -111,7 +115,8 @@ def _operand_maps(operand: Tensor, extent: int, blocks: int, tf32: bool) -> dict
     step, stored = STEP_BYTES // operand.dtype.itemsize, as_stored(operand)
     share = (step if is_transposed(operand) else extent) // blocks
     length = share if is_transposed(operand) else operand.shape[-2]
-    whole = TensorMap(stored, (1, 1, min(share, length), step), round_to_tf32=tf32)
+    width = math.gcd(extent, step) if is_transposed(operand) else step
+    whole = TensorMap(stored, (1, 1, min(share, length), width), width * operand.dtype.itemsize, tf32)
     if length < share or length % share == 0:
         return {"whole": whole, "edge": TensorMap(Tensor.absent(4, operand.dtype), ())}
     return {"whole": whole, "edge": replace(whole, box=(1, 1, length % share, step))}

@@ -19,6 +19,7 @@ class Tile:
     take_turns: bool = False  # Hopper's two consumers own alternate tiles, which hides their epilogues.
     cluster: int = 1  # Blocks, one above the other, that share their loads of b.
     swapped: bool = False  # The tile is one of the transposed product, so that n can fit M closely.
+    across: int = 1  # Blocks, side by side, that share their loads of a.
     splits: int = 1
     band: int = 2048  # Rows of the output that are finished together.
 
@@ -26,6 +27,7 @@ class Tile:
         traits = {
             "in turns": self.take_turns,
             "sharing b": self.cluster > 1,
+            "sharing a": self.across > 1,
             "swapped": self.swapped,
             f"K/{self.splits}": self.splits > 1,
         }
@@ -48,7 +50,9 @@ def step_count(product: Product) -> int:
 
 def tile_counts(tile: Tile, product: Product) -> tuple[int, int]:
     """Down and across one matrix, counting a cluster's tiles as one."""
-    return ceil_div(product.a.shape[-2], tile.m * tile.cluster), ceil_div(product.b.shape[-2], tile.n)
+    return ceil_div(product.a.shape[-2], tile.m * tile.cluster), ceil_div(
+        product.b.shape[-2], tile.n * tile.across
+    )
 
 
 def schedule_fields(tile: Tile, product: Product) -> dict[str, Any]:

@@ -4,27 +4,16 @@ from dataclasses import replace
 
 from cuspear.kernels.gemm.few_rows import FEW_ROWS, can_stream, streaming_tile
 from cuspear.kernels.gemm.gather_cost import costed_gather_tiles
-from cuspear.kernels.gemm.hopper_cost import HopperCost
+from cuspear.kernels.gemm.hopper_cost import cheapest_hopper_tile, costed_hopper_tiles
 from cuspear.kernels.gemm.layout import are_read_in_place
 from cuspear.kernels.gemm.portable_cost import costed_block_tiles
 from cuspear.kernels.gemm.product import Product, is_transposed
-from cuspear.kernels.gemm.tile import Tile, can_stage_addend, step_count, tile_counts
+from cuspear.kernels.gemm.tile import Tile, tile_counts
 from cuspear.runtime.plan import ceil_div
 from cuspear.runtime.target import HOPPER, Target
 
-MAX_SPLITS = 64
 MIN_STREAMED_K_BYTES = 256  # A warp's deepest step.
 
-HOPPER_TILES = (
-    *(Tile(128, n) for n in (256, 224, 192, 144, 128, 96, 64)),
-    Tile(256, 128),
-    Tile(128, 256, cluster=2),
-    *(Tile(128, n, take_turns=True, cluster=2) for n in (192, 160, 128)),
-    *(Tile(128, n, take_turns=True) for n in (192, 160)),
-    *(Tile(64, n) for n in (128, 96, 64)),
-    *(Tile(64, n, take_turns=True) for n in (64, 32)),
-    *(Tile(128, n, swapped=True) for n in (208, 160, 80)),
-)
 SMALL = Tile(16, 16)  # Like FEW_ROWS, it has a kernel of its own, for both back ends.
 
 
@@ -53,8 +42,8 @@ def choose_tile(product: Product, target: Target) -> Tile:
         return SMALL
     if should_stream(product, target):
         return streaming_tile(product, target.sm_count)
-    _, tile, splits = min(_costed_tiles(product, target), key=lambda costed: costed[0])
-    return replace(tile, splits=splits)
+    _, tile, splits = _cheapest_tile(product, target)
+    return tile if splits == 1 else replace(tile, splits=splits)
 
 
 def needs_aligned_operands(product: Product, target: Target) -> bool:
@@ -89,39 +78,16 @@ def should_stream(product: Product, target: Target) -> bool:
     return not (is_transposed(b) and b.dtype.itemsize == 2)
 
 
+def _cheapest_tile(product: Product, target: Target) -> tuple[float, Tile, int]:
+    if kernel_name(product, target) == HOPPER:
+        return cheapest_hopper_tile(product, target.sm_count)
+    return min(_costed_tiles(product, target), key=lambda costed: costed[0])
+
+
 def _costed_tiles(product: Product, target: Target) -> list[tuple[float, Tile, int]]:
     """Each tile that suits the product, between its clocks and the split of K that gives them."""
     if kernel_name(product, target) == "hopper_gather":
         return costed_gather_tiles(product, target.sm_count)
     if kernel_name(product, target) != HOPPER:
         return costed_block_tiles(product, target.sm_count)
-    tiles, clocks = _hopper_tiles(product), HopperCost(product, target.sm_count).clocks
-    steps, batch, swapped = step_count(product), product.batch, product.swapped()
-    costed = []
-    for tile in tiles:
-        rows, columns = tile_counts(tile, swapped if tile.swapped else product)
-        # The parts take the outer batch axis, so it must be free.
-        most = (
-            target.sm_count // (batch * rows * columns * tile.cluster)
-            if product.a.shape[0] == 1 and not tile.swapped
-            else 1
-        )
-        wanted = {min(max(most // fraction, 1), MAX_SPLITS) for fraction in (1, 2)}
-        counts = {1, *(ceil_div(steps, ceil_div(steps, count)) for count in wanted)}  # No part is empty.
-        least, splits = min((clocks(tile, count), count) for count in counts)
-        costed.append((least, tile, splits))
-    return costed
-
-
-def _hopper_tiles(product: Product) -> list[Tile]:
-    # A transposed operand is loaded in panels of 64.
-    in_panels = is_transposed(product.b), is_transposed(product.a)
-    tiles = [tile for tile in HOPPER_TILES if tile.n % 64 == 0 or not in_panels[tile.swapped]]
-    if product.gated:  # Each half is stored in panels of at least 16 columns.
-        tiles = [tile for tile in tiles if tile.n % 32 == 0]
-    can_swap = product.stores_by_tma and product.out.dtype.itemsize == 2 and not product.gated
-    if not can_swap or product.a.shape[-2] > Tile.band:  # Swapped tiles go across all of M at once.
-        tiles = [tile for tile in tiles if not tile.swapped]
-    if product.addend is not None and (product.activation or not can_stage_addend(product)):
-        tiles = [tile for tile in tiles if not (tile.take_turns and tile.n > 160)]  # These would spill.
-    return tiles
+    return costed_hopper_tiles(product, target.sm_count)

@@ -7,9 +7,10 @@ from dataclasses import replace
 from cuspear.dtypes import BF16, F16, F32, F64, I8, Array, DType, Shape
 from cuspear.kernels.gemm.few_rows import FEW_ROWS
 from cuspear.kernels.gemm.gather_cost import GATHER_TILES
+from cuspear.kernels.gemm.hopper_tiles import HOPPER_TILES
 from cuspear.kernels.gemm.portable import FP32_TILES, PORTABLE_TILES
 from cuspear.kernels.gemm.tile import Tile
-from cuspear.kernels.gemm.tiling import HOPPER_TILES, SMALL
+from cuspear.kernels.gemm.tiling import SMALL
 from cuspear.ops.gate import gate_vjp
 from cuspear.ops.gemm import gemm
 from cuspear.ops.linear import linear, linear_vjp
@@ -163,6 +164,16 @@ def _cases() -> Iterator[Case]:
     yield with_tile(_linear_case((650, 521, 328)), Tile(128, 160, True, cluster=2))
     yield with_tile(product_case((648, 520, 1000), BF16, "tn"), Tile(128, 256, cluster=2, splits=3))
     yield with_tile(product_case((648, 520, 1000), BF16, "tn", wide=True), Tile(256, 128, splits=8))
+    # Transposed operands in half panels, float32 results written transposed, and a last panel that overlaps.
+    for tile in (
+        Tile(192, 96),
+        Tile(192, 96, swapped=True, splits=2),
+        Tile(256, 160, across=2),
+    ):
+        yield with_tile(product_case((648, 520, 1000), BF16, "tn", wide=True), tile)
+    yield with_tile(product_case((650, 520, 1000), I8), Tile(128, 176, swapped=True))
+    yield with_tile(_linear_case((650, 520, 1000), BF16, "gelu", residual=True), Tile(192, 176, across=2))
+    yield with_tile(_linear_case((650, 520, 1000), BF16, "silu", gated=True), Tile(256, 160, across=2))
     for tile in PORTABLE_TILES:  # Several rounds of the ring, with every edge inside a 16-byte copy.
         yield with_tile(product_case((203, 141, 1003), F16, "tn"), tile)
         yield with_tile(_linear_case((203, 141, 1003), BF16, "gelu", gated=True, residual=True), tile)
