@@ -49,7 +49,8 @@ INLINE void scan_stint(ScanBlock<C>& block, const ChunkScanArgs<C>& args) {
 template <class C>
 __global__ void __launch_bounds__(C::kWarps* kWarpSize, 1)
     chunk_scan(const __grid_constant__ ChunkScanArgs<C> args) {
-    ScanBlock<C>::run(args.scans, [&](ScanBlock<C>& block) { scan_stint(block, args); }, [](auto&...) {});
+    ScanBlock<C>::run(
+        args.scans, [&](ScanBlock<C>& block) { scan_stint(block, args); }, [](const auto&...) {});
 }
 
 }  // namespace cuspear::kda

@@ -1,5 +1,5 @@
-// A thread block that scans chunks: some value columns of one head and sequence or, if kDealt, of one after
-// another as a Schedule says.
+// A thread block that scans chunks: some value columns of one head, in one sequence after another; or, if
+// kDealt, the stints that a Schedule gives it.
 //
 // Its first warps, the scanners, each carry a strip of the state from chunk to chunk. Up to kProducers others
 // take turns to fill a ring with PreparedChunks: they prepare them on the spot or, if kPreparedAhead, fetch
@@ -27,6 +27,7 @@ struct Scans {
     Packing packing;
     Divisor heads;
     Divisor parts;  // Blocks across a head's strips, unless kDealt.
+    int stride;     // From one of a block's sequences to its next, likewise.
     int value_dim;
     int skipped;  // Sequences of up to this many tokens are left out.
 };
@@ -120,22 +121,21 @@ struct ScanBlock {
             even_row = ptx::advance(even_row, (kBack ? -kChunkTokens : kChunkTokens) * given.stride[1]);
         };
         UNROLLED_FOR (int turn = 0; turn < C::kRowsAhead; turn++) request(turn);
-        if constexpr (C::kDealt) prefetch_rows(given, stint_after(stint));
-        park_stint();
 
+        with_parked(stint, stint, [&] {
 #pragma unroll 1
-        for (int turn = 0; turn < turns; turn++, at.next()) {
-            shared.ring.wait_until_full(at);
-            ptx::wait_for_copies<C::kRowsAhead - 1>();
-            const StripRow<T> rows[2] = {*landing(turn, 0), *landing(turn, 1)};
-            const auto result = step(shared.stages[at.stage], TokenStrip::from_rows<T>(rows));
-            __syncwarp();
-            shared.ring.release(at.stage);
-            request(turn + C::kRowsAhead);
-            write(result, index_at(turn));
-        }
-        ptx::wait_for_copies<0>();
-        resume_stint();
+            for (int turn = 0; turn < turns; turn++, at.next()) {
+                shared.ring.wait_until_full(at);
+                ptx::wait_for_copies<C::kRowsAhead - 1>();
+                const StripRow<T> rows[2] = {*landing(turn, 0), *landing(turn, 1)};
+                const auto result = step(shared.stages[at.stage], TokenStrip::from_rows<T>(rows));
+                __syncwarp();
+                shared.ring.release(at.stage);
+                request(turn + C::kRowsAhead);
+                write(result, index_at(turn));
+            }
+            ptx::wait_for_copies<0>();
+        });
     }
 
     // The strip that a scanner begins its stint with: the one handed over, or that of an optional state, or
@@ -152,7 +152,7 @@ struct ScanBlock {
             state.for_each(states.at(stint.sequence, stint.head, 0, strip() * kStripColumns), states.stride,
                            columns(), [](float& x, float given) { x = given; });
         }
-        if (C::kDealt && states) prefetch_state(states, stint_after(stint));
+        if (states) prefetch_state(states, stint_after(stint));
         return state;
     }
 
@@ -175,29 +175,37 @@ struct ScanBlock {
     INLINE Stint first_stint() const {
         if constexpr (C::kDealt) return shared.routes[warp].start(scans.schedule);
         int scan = blockIdx.x - scans.ahead.blocks;
-        const int part = scans.parts.split_off(scan);
-        int sequence = u32(scan) / C::kDirections;
-        const int head = scans.heads.split_off(sequence);
-        const TokenRun run = TokenRun::of(scans.packing, sequence);
-        const Piece piece = {run, sequence,         part, C::kDirections == 2 && scan % 2 == 0,
-                             -1,  Piece::kFromStart};
-        return {piece, head, run.length > scans.skipped ? 0 : -1, 0, run.chunks()};
+        Stint first = {};
+        first.part = scans.parts.split_off(scan);
+        first.goes_back = C::kDirections == 2 && scan % 2 == 0;
+        first.sequence = u32(scan) / C::kDirections;
+        first.head = scans.heads.split_off(first.sequence);
+        first.sequence -= scans.stride, first.segment = -1;
+        return stint_after(first);
     }
-    INLINE Stint stint_after(Stint done) const {
-        if constexpr (C::kDealt) return shared.routes[warp].after(scans.schedule, done);
-        done.index = -1;
-        return done;
+    INLINE Stint stint_after(Stint stint) const {
+        if constexpr (C::kDealt) return shared.routes[warp].after(scans.schedule, stint);
+        do {
+            stint.sequence += scans.stride;
+            if (stint.sequence >= scans.packing.count) return stint.index = -1, stint;
+            stint.run = TokenRun::of(scans.packing, stint.sequence);
+        } while (stint.run.length <= scans.skipped);
+        stint.begin = 0, stint.end = stint.run.chunks();
+        return stint;
     }
 
-    INLINE int scanners() const { return C::kDealt ? shared.routes[warp].scanners : C::kScanners; }
-    INLINE void park_stint() const {
-        if constexpr (!C::kDealt) return;
+    INLINE int scanners() const { return C::kDealt ? uniform(shared.routes[warp].scanners) : C::kScanners; }
+
+    // Does `work`, which needs every register, with the stints out of the way.
+    template <class Work>
+    INLINE void with_parked(Stint& first, Stint& second, Work work) const {
+        if constexpr (!C::kDealt) return work();
+        Stint(&parked)[2] = shared.routes[warp].parked;
         __syncwarp();
-        if (ptx::lane() == 0) shared.routes[warp].parked = stint;
+        if (ptx::fresh_lane() == 0) parked[0] = first, parked[1] = second;
         __syncwarp();
-    }
-    INLINE void resume_stint() {
-        if constexpr (C::kDealt) stint = shared.routes[warp].parked;
+        work();
+        first = parked[0].as_uniform(), second = parked[1].as_uniform();
     }
 
     INLINE void let_chunks_pass() {
@@ -208,20 +216,10 @@ struct ScanBlock {
         }
     }
 
-    // Of this warp's strip of the values in a later stint, or -1 if it has none.
-    INLINE int first_column(const Stint& next) const {
-        const int column = (next.part * scanners() + warp) * kStripColumns;
-        return next.exists() && next.kind != Piece::kTransition && column < scans.value_dim ? column : -1;
-    }
-    INLINE void prefetch_rows(const View<const T, 4>& given, const Stint& next) const {
-        const int column = first_column(next), row = ptx::fresh_lane();
-        if (column >= 0 && row < next.run.length && next.goes_back == stint.goes_back)
-            ptx::prefetch_to_l2(given.at(next.run.batch, next.run.token + row, next.head, column));
-    }
     template <class Float>
     INLINE void prefetch_state(const View<Float, 4>& states, const Stint& next) const {
-        const int column = first_column(next);
-        if (column < 0 || next.kind != Piece::kFromStart) return;
+        const int column = (next.part * scanners() + warp) * kStripColumns;
+        if (!next.exists() || next.kind != Piece::kFromStart || column >= scans.value_dim) return;
         for (int channel = ptx::fresh_lane(); channel < C::kKeyDim; channel += kWarpSize)
             ptx::prefetch_to_l2(states.at(next.sequence, next.head, channel, column));
     }
@@ -242,10 +240,12 @@ struct ScanBlock {
             stint.begin += beyond;
         }
     }
-    INLINE int next_chunk() const { return C::kDirections == 2 ? stint.chunk_at(stint.begin) : stint.begin; }
+    static INLINE int next_chunk(const Stint& stint) {
+        return C::kDirections == 2 ? stint.chunk_at(stint.begin) : stint.begin;
+    }
     INLINE void prefetch_chunk() const {
         if (!C::kPreparedAhead && stint.exists())
-            Preparer<C>::prefetch(scans.inputs, stint.head, stint.run.from_chunk(next_chunk()));
+            Preparer<C>::prefetch(scans.inputs, stint.head, stint.run.from_chunk(next_chunk(stint)));
     }
 
     template <class Finish>
@@ -255,8 +255,8 @@ struct ScanBlock {
         skip(producer());
         prefetch_chunk();
         for (at.skip(producer()); stint.exists(); at.skip(producers())) {
-            const Stint now = stint;
-            const int index = next_chunk();
+            Stint now = stint;
+            const int index = next_chunk(now);
             const TokenRun tokens = now.run.from_chunk(index);
             Chunk& chunk = shared.stages[at.stage];
             skip(producers());
@@ -269,12 +269,10 @@ struct ScanBlock {
                 __syncwarp();
                 shared.ring.wait_until_empty(at);
                 prefetch_chunk();
-                park_stint();
-                preparer.prepare(chunk, chunk.solve, tokens);
-                resume_stint();
+                with_parked(now, stint, [&] { preparer.prepare(chunk, chunk.solve, tokens); });
             }
             __syncwarp();
-            finish(now, chunk, tokens);
+            finish(now, chunk, now.run.from_chunk(next_chunk(now)));
             shared.ring.publish(at);
         }
     }

@@ -32,21 +32,16 @@ struct SegmentArgs {
     View<float, 4> state;  // Optional.
     Divisor heads;
     Divisor parts;  // Blocks across a head's strips.
+    int shares;     // Blocks for each head and part.
     int value_dim;
 };
 
-// A block takes one strip through the segments of one sequence, and each warp computes 16 of its channels.
+// Takes one strip through the segments of one sequence, the first of which is `first` in the table. Each warp
+// of the block computes 16 channels.
 template <class C>
-__global__ void __launch_bounds__(ceil_div(C::kKeyDim, kSliceChannels) * kWarpSize, 1)
-    join_segments(const __grid_constant__ SegmentArgs<C> args) {
+INLINE void join_strip(const SegmentArgs<C>& args, int first, const Segment& segment, int head, int strip) {
     constexpr int kSlices = ceil_div(C::kKeyDim, kSliceChannels);
     __shared__ Floats entries[2][kStripColumns][C::kPaddedKeys / 4 + 4];  // Padded against bank conflicts.
-    int first = blockIdx.x;
-    const int strip = args.parts.split_off(first), head = args.heads.split_off(first);
-    ptx::wait_for_previous_launch();
-    if (first >= args.schedule.total().segments) return;
-    const Segment segment = args.schedule.segment(first);
-    if (segment.index > 0) return;
 
     // Accumulators [column, channel], in pairs of channels.
     const int first_of_warp = ptx::warp() * kSliceChannels;
@@ -57,44 +52,51 @@ __global__ void __launch_bounds__(ceil_div(C::kKeyDim, kSliceChannels) * kWarpSi
                channel_of(pair);
     };
     const int count = segment.count - !args.state;  // Nobody else needs the last exit.
-    // The loads run kAhead slices before their use, on into the next segment.
-    constexpr int kAhead = kSlices <= 8 ? kSlices : 1;
-    Floats rows[kAhead][2];
-    const auto load_rows = [&](int index, int slice) {
+    const auto load_rows = [&](Floats(&rows)[2], int index, int slice) {
         UNROLLED_FOR (int half = 0; half < 2; half++) {
-            const int channel = first_of_warp + 8 * half + quad();
-            const float* row = args.results.transitions.at(first + index, head, channel);
-            const bool exists = index < count && channel < C::kKeyDim;
-            rows[slice % kAhead][half] =
-                exists ? reinterpret_cast<const Floats*>(row)[4 * slice + quad_lane()] : Floats{};
+            // Rows that do not exist are the last one, and their sums are dropped.
+            const int channel = min(first_of_warp + 8 * half + quad(), C::kKeyDim - 1);
+            const float* row =
+                args.results.transitions.at(first + min(index, segment.count - 1), head, channel);
+            rows[half] = reinterpret_cast<const Floats*>(row)[4 * slice + quad_lane()];
         }
     };
+    // If the registers hold two transitions, the next is loaded while one is used.
+    constexpr bool kLoadsAhead = kSlices <= 8;
+    constexpr int kHeld = kLoadsAhead ? kSlices : 1;
+    Floats next[kHeld][2];
     float sums[4][2];
     UNROLLED_FOR (int pair = 0; pair < 4; pair++) load_run<2>(sums[pair], exit_of(0, pair));
-    UNROLLED_FOR (int slice = 0; slice < kAhead; slice++) load_rows(1, slice);
+    UNROLLED_FOR (int slice = 0; kLoadsAhead && slice < kHeld; slice++) load_rows(next[slice], 1, slice);
 
 #pragma unroll 1
     for (int index = 1; index < count; index++) {
         auto& entry = entries[index % 2];
-        float products[8] = {};
+        Floats rows[kHeld][2];
+        UNROLLED_FOR (int i = 0; kLoadsAhead && i < 2 * kHeld; i++) rows[i / 2][i % 2] = next[i / 2][i % 2];
         UNROLLED_FOR (int pair = 0; pair < 4; pair++) {
             const int channel = channel_of(pair);
             store_run<2>(entry[column_of(pair)][channel / 4].values + channel % 4, sums[pair]);
             load_run<2>(sums[pair], exit_of(index, pair));
         }
+        UNROLLED_FOR (int slice = 0; kLoadsAhead && slice < kHeld; slice++)
+            load_rows(next[slice], index + 1, slice);
         __syncthreads();
-#pragma unroll kAhead
+        float products[8] = {};
+#pragma unroll kLoadsAhead ? kSlices : 2
         for (int slice = 0; slice < kSlices; slice++) {
+            if constexpr (!kLoadsAhead) load_rows(rows[0], index, slice);
             Floats a[2];
             UNROLLED_FOR (int second = 0; second < 2; second++) {
                 const Floats column = entry[column_of(second)][4 * slice + quad_lane()];
                 UNROLLED_FOR (int c = 0; c < 4; c++) a[c / 2].values[c % 2 * 2 + second] = column.values[c];
             }
             // Errors of the joins add up along the sequence, so they are float32 for any data.
-            multiply_add_floats<float>(products, a, rows[slice % kAhead]);
-            load_rows(index + (slice + kAhead) / kSlices, (slice + kAhead) % kSlices);
+            multiply_add_floats<float>(products, a, rows[slice % kHeld]);
         }
-        UNROLLED_FOR (int i = 0; i < 8; i++) sums[i / 2][i % 2] += products[i];
+        UNROLLED_FOR (int i = 0; i < 8; i++) {
+            if (channel_of(i / 2) + i % 2 < C::kKeyDim) sums[i / 2][i % 2] += products[i];
+        }
         UNROLLED_FOR (int pair = 0; pair < 4; pair++) store_run<2>(exit_of(index, pair), sums[pair]);
     }
 
@@ -102,6 +104,21 @@ __global__ void __launch_bounds__(ceil_div(C::kKeyDim, kSliceChannels) * kWarpSi
         const int channel = channel_of(i / 2) + i % 2, column = strip * kStripColumns + column_of(i / 2);
         if (args.state && channel < C::kKeyDim && column < args.value_dim)
             *args.state.at(segment.sequence, head, channel, column) = sums[i / 2][i % 2];
+    }
+}
+
+// The blocks of a head and strip take the sequences in turn.
+template <class C>
+__global__ void __launch_bounds__(ceil_div(C::kKeyDim, kSliceChannels) * kWarpSize, 1)
+    join_segments(const __grid_constant__ SegmentArgs<C> args) {
+    int wait = blockIdx.x;
+    const int strip = args.parts.split_off(wait), head = args.heads.split_off(wait);
+    ptx::wait_for_previous_launch();
+    for (int first = 0; first < args.schedule.total().segments; first += args.schedule.segment(first).count) {
+        if (wait-- > 0) continue;
+        join_strip(args, first, args.schedule.segment(first), head, strip);
+        wait = args.shares - 1;
+        __syncthreads();
     }
 }
 
@@ -192,10 +209,9 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize,
     int share = blockIdx.x;
     const int strip = args.parts.split_off(share) * C::kWarps + ptx::warp(),
               head = args.heads.split_off(share);
-    const int shares = args.heads.quotient(args.parts.quotient(gridDim.x));
     ptx::wait_for_previous_launch();
     const Totals totals = args.schedule.total();
-    const int each = ceil_div(totals.later_chunks, shares), begin = share * each;
+    const int each = ceil_div(totals.later_chunks, args.shares), begin = share * each;
     const int end = min(begin + each, totals.later_chunks);
     if (strip * kStripColumns >= args.value_dim || begin >= end) return;
     int index = -1;  // The last segment that starts by `begin`.

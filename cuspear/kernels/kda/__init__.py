@@ -23,15 +23,12 @@ def plan_kda(plan: Plan, out: Tensor, **arguments: Any) -> None:
     method = plan.target.pinned.get("kda")
     few = min(tokens, {CHUNKED: 0, RECURRENT: tokens, None: FEW_TOKENS}[method])
     is_short = inputs.state is None and method != RECURRENT
-    if few < tokens or is_short:
-        inputs = inputs.aligned(plan)
-    if few < tokens:
-        with inputs.output(plan, out) as written:
-            plan_chunked(plan, written, inputs, packing, skipped=few)
-            if inputs.cu_seqlens is not None:
-                (plan_short if is_short else plan_recurrent)(plan, written, inputs, packing, longest=few)
-    elif is_short:
-        with inputs.output(plan, out) as written:
-            plan_short(plan, written, inputs, packing, longest=few)
-    else:
+    if few == tokens and not is_short:
         plan_recurrent(plan, out, inputs, packing, longest=few)
+        return
+    inputs, plan_few = inputs.aligned(plan), plan_short if is_short else plan_recurrent
+    with inputs.output(plan, out) as written:
+        if few < tokens:
+            plan_chunked(plan, written, inputs, packing, skipped=few)
+        if few == tokens or inputs.cu_seqlens is not None:
+            plan_few(plan, written, inputs, packing, longest=few)

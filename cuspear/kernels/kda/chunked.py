@@ -8,8 +8,7 @@ from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div, round_up
 from cuspear.runtime.tensor import Tensor
 
-CORRECTING_WARPS = 8
-CORRECTING_BLOCKS = 2  # For each SM.
+CORRECTING_WARPS, CORRECTING_WARPS_OF_SM = 8, 16
 
 
 def plan_chunked(plan: Plan, out: Tensor, inputs: Inputs, packing: Fields, skipped: int) -> None:
@@ -21,9 +20,7 @@ def plan_chunked(plan: Plan, out: Tensor, inputs: Inputs, packing: Fields, skipp
         plan, Kernel("kda/chunk_scan.cuh", "kda::chunk_scan"), v=inputs.v, **targets, results=results
     )
     if layout.segments:
-        _plan_joins(
-            plan, inputs, layout, {"schedule": layout.scans["schedule"], "results": results, **targets}
-        )
+        _plan_joins(plan, inputs, {"schedule": layout.scans["schedule"], "results": results, **targets})
 
 
 def _segment_results(plan: Plan, inputs: Inputs, segments: int) -> Fields:
@@ -45,28 +42,26 @@ def _segment_results(plan: Plan, inputs: Inputs, segments: int) -> Fields:
     }
 
 
-def _plan_joins(plan: Plan, inputs: Inputs, layout: Layout, members: Fields) -> None:
+def _plan_joins(plan: Plan, inputs: Inputs, members: Fields) -> None:
     key_dim, (heads, value_dim) = inputs.k.shape[-1], inputs.v.shape[2:]
     options = {"T": inputs.v.dtype, "kKeyDim": key_dim, "kPaddedKeys": padded_keys(inputs)}
     strips = ceil_div(value_dim, STRIP)
-    plan.launch(
-        Kernel("kda/segments.cuh", "kda::join_segments", **options),
-        grid=(layout.segments - 1) * heads * strips,
-        block=WARP * ceil_div(key_dim, STRIP),
-        **members,
-        heads=divisor(heads),
-        parts=divisor(strips),
-        value_dim=value_dim,
-    )
+
+    def launch(kernel: Kernel, warps: int, parts: int, blocks: int) -> None:
+        shares = max(blocks // (heads * parts), 1)
+        plan.launch(
+            kernel,
+            grid=shares * heads * parts,
+            block=WARP * warps,
+            **members,
+            heads=divisor(heads),
+            parts=divisor(parts),
+            shares=shares,
+            value_dim=value_dim,
+        )
+
+    join = Kernel("kda/segments.cuh", "kda::join_segments", **options)
+    launch(join, ceil_div(key_dim, STRIP), strips, plan.target.sm_count)
     warps = min(strips, CORRECTING_WARPS)
-    parts = ceil_div(strips, warps)
-    blocks = plan.target.sm_count * CORRECTING_BLOCKS * (CORRECTING_WARPS // warps)
-    plan.launch(
-        Kernel("kda/segments.cuh", "kda::correct_outputs", **options, kWarps=warps),
-        grid=max(blocks // (heads * parts), 1) * heads * parts,
-        block=WARP * warps,
-        **members,
-        heads=divisor(heads),
-        parts=divisor(parts),
-        value_dim=value_dim,
-    )
+    correct = Kernel("kda/segments.cuh", "kda::correct_outputs", **options, kWarps=warps)
+    launch(correct, warps, ceil_div(strips, warps), plan.target.sm_count * (CORRECTING_WARPS_OF_SM // warps))

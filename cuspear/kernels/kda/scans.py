@@ -24,7 +24,10 @@ from cuspear.runtime.target import Target
 from cuspear.runtime.tensor import Tensor
 
 ROWS_AHEAD = 4  # Chunks of v that a scanner has asked for.
-ROUTE_BYTES = 336
+MAX_BLOCK_CHUNKS = 32  # Of average sequences that share a block. More would let uneven lengths pile up.
+BLOCK_START_CHUNKS = 3  # What it costs a block to fill its ring.
+DEALT_CHUNK = 1.25  # The most that following a schedule stretches a chunk.
+ROUTE_BYTES = 384
 FLAG_THREADS = 256
 U8 = np.dtype(np.uint8)
 
@@ -108,7 +111,11 @@ class Layout:
         keys, itemsize, scans = padded_keys(inputs), inputs.v.dtype.itemsize, directions * count * heads
         roles, segments = _choose_roles(target, inputs, count, scans, may_cut)
         parts = ceil_div(_strips(inputs), roles.scanners)
-        blocks, schedule = scans * parts, NO_SCHEDULE
+        sequence_blocks, chunks = directions * heads * parts, ceil_div(inputs.average_tokens, CHUNK)
+        stride = (
+            0 if roles.is_dealt else ceil_div(count, _grouping(target, count, sequence_blocks, chunks)[1])
+        )
+        blocks, schedule = stride * sequence_blocks, NO_SCHEDULE
         if roles.is_dealt:
             blocks = _dealt_blocks(target)
             schedule = plan_schedule(
@@ -146,6 +153,7 @@ class Layout:
             "packing": packing,
             "heads": divisor(max(heads, 1)),
             "parts": divisor(parts),
+            "stride": stride,
             "value_dim": value_dim,
             "skipped": skipped,
         }
@@ -188,27 +196,37 @@ def _choose_roles(target: Target, inputs: Inputs, count: int, scans: int, may_cu
     """The roles, and how many segments a head may have.
 
     The narrowest blocks that fit the card at once are taken, or half of it, which leaves SMs to prepare
-    ahead. The work is dealt if none do, or if segments would end it sooner.
+    ahead. The work is dealt if that would end it sooner, or if it is too much for that and may be uneven.
     """
+    wide, tokens = WIDE.fitted(target, inputs), inputs.v.shape[1]
     if scans == 0:
-        return WIDE.fitted(target, inputs), 0
+        return wide, 0
     dealt, blocks = DEALT.fitted(target, inputs), _dealt_blocks(target)
-    # Packed sequences are seldom of one length.
-    longest = ceil_div(inputs.v.shape[1] + inputs.average_tokens, 2 * CHUNK)
-    may_cut = may_cut and longest > LAUNCH_CHUNKS
+    longest = ceil_div(tokens + inputs.average_tokens, 2 * CHUNK)  # Packed ones are seldom of one length.
     segments = most_segments(inputs, dealt.scanners, blocks) if may_cut else 0
     for roles in NARROWEST_AHEAD, NARROW_AHEAD, NARROW, WIDE:
         roles = roles.fitted(target, inputs)
         needed = scans * ceil_div(_strips(inputs), roles.scanners)
         if needed * (2 if roles.prepared_ahead else 1) <= target.sm_count:
-            cuts = (
-                segments
-                and time_in_segments(inputs, count, longest, dealt.scanners, blocks)
-                * (1 if dealt.scanners > NARROW.scanners else NARROW_CHUNK)
-                < longest * roles.chunk_time
-            )
-            return (dealt, segments) if cuts else (roles, 0)
-    return dealt, segments if inputs.cu_seqlens is not None else 0
+            unit = 1 if dealt.scanners > NARROW.scanners else NARROW_CHUNK
+            in_segments = unit * time_in_segments(inputs, count, longest, dealt.scanners, blocks)
+            return (dealt, segments) if segments and in_segments < longest * roles.chunk_time else (roles, 0)
+    if inputs.cu_seqlens is not None and tokens > MAX_BLOCK_CHUNKS * CHUNK:
+        return dealt, segments
+    # Even sequences lose only what their last wave leaves idle.
+    chunks, needed = ceil_div(inputs.average_tokens, CHUNK), scans * ceil_div(_strips(inputs), wide.scanners)
+    in_waves = _grouping(target, count, needed // count, chunks)[0]
+    return dealt if DEALT_CHUNK * (needed * chunks / blocks + LAUNCH_CHUNKS) < in_waves else wide, 0
+
+
+def _grouping(target: Target, count: int, sequence_blocks: int, chunks: int) -> tuple[int, int]:
+    """The least time for `count` sequences of `chunks` each, and how many then share their blocks."""
+
+    def time(each: int) -> int:
+        waves = ceil_div(ceil_div(count, each) * sequence_blocks, target.sm_count)
+        return waves * (each * max(chunks, 1) + BLOCK_START_CHUNKS)
+
+    return min((time(each), each) for each in range(1, max(MAX_BLOCK_CHUNKS // max(chunks, 1), 1) + 1))
 
 
 def _chunk_bytes(keys: int, itemsize: int) -> int:

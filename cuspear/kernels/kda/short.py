@@ -4,7 +4,7 @@ import math
 
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.kda.inputs import COLUMN_RUN, WARP, Fields, Inputs
-from cuspear.kernels.packing import check_counts
+from cuspear.kernels.packing import MAX_COUNT
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
 from cuspear.runtime.tensor import Tensor
@@ -20,7 +20,8 @@ def plan_short(plan: Plan, out: Tensor, inputs: Inputs, packing: Fields, longest
     lanes = min(next_power_of_two(ceil_div(max(key_dim, value_dim), channels)), WARP)
     parts = ceil_div(value_dim, lanes * channels)
     jobs = (packing["count"] + (inputs.cu_seqlens is not None)) * heads * parts
-    check_counts("kda", jobs, packing["count"])
+    if jobs > MAX_COUNT:
+        raise ValueError(f"kda takes up to {MAX_COUNT} heads in all sequences together, got {jobs}")
     kernel = Kernel(
         "kda/short.cuh",
         "kda::short_sequences",
