@@ -1,10 +1,14 @@
-"""kda_vjp on the reference and on both sets of kernels: differences, hard inputs, packing and refusals."""
+"""kda_vjp on the reference and on its kernels: differences, hard inputs, packing and refusals.
+
+Pinned to chunks, the pullback records even the shortest sequences on its tape. Otherwise those have a kernel
+of their own.
+"""
 
 from itertools import pairwise
 
 import numpy as np
 import pytest
-from array_helpers import assert_same, fetch, numerical_gradient, overwrite, put, strided
+from array_helpers import assert_close, assert_same, fetch, numerical_gradient, overwrite, put, strided
 from hypothesis import given, settings, strategies as st
 from kda_helpers import BY_TOKEN, DIM, KERNELS, NAN, assert_rms_close, kda_device, offsets, on, random  # noqa: F401
 
@@ -13,6 +17,7 @@ from cuspear.dtypes import BF16, F32, F64, I32
 from cuspear.ops.dispatch import dry_run
 from cuspear.runtime.guards import GuardedMemory
 from cuspear.runtime.target import Target
+from cuspear.testing.case import ROUNDED_ONCE
 from cuspear.testing.draws import HostDraw, UntouchedDraw
 from cuspear.testing.families.kda import BOUNDED, GIVEN, SOFTPLUS, Problem
 from cuspear.testing.families.kda_backward import RMS_TOLERANCE, TRAINING, case
@@ -114,10 +119,11 @@ def test_it_does_what_kda_does_and_repeats_its_bits(device):
     assert [x.dtype for x in first] == [BF16] * 5 + [F32] * 3
 
 
+@pytest.mark.parametrize("length", [13, 130])
 @pytest.mark.parametrize("g", [-5, -20, -1000, -np.inf])
-def test_strong_decay(device, g):
+def test_strong_decay(device, g, length):
     """dg is as small as the decay, and must not drown in the rounding of the other gradients."""
-    assert_matches_oracle(device, one_head(130, v=2, g=g, beta=0.5))
+    assert_matches_oracle(device, one_head(length, v=2, g=g, beta=0.5))
 
 
 def test_repeated_keys(device):
@@ -132,6 +138,15 @@ def test_repeated_keys(device):
 def test_one_huge_gate_does_not_swallow_later_ones(device):
     g = np.reshape([-1e9] + [-0.1] * 14, (-1, 1))
     assert_matches_oracle(device, one_head(15, g=g, beta=[1] + [0] * 14))
+
+
+@pytest.mark.parametrize("key_dim", [136, 256])
+def test_wide_heads_keep_the_accuracy_of_float32(device, key_dim):
+    problem = Problem(1, 40, 2, key_dim=key_dim, value_dim=72, dtype=F32, stateful=True)
+    inputs = drawn(problem)
+    result, expected = gradients(**on(device, inputs), **problem.options), oracle(inputs, **problem.options)
+    for got, wanted in zip(result, expected, strict=True):
+        assert_close(got, wanted, ROUNDED_ONCE[F32])
 
 
 def test_a_beta_of_zero_has_a_gradient(device):
@@ -174,6 +189,19 @@ def test_nothing_leaks_between_sequences_or_past_the_last(device):
     assert_same(result.state[2], clean.state[2])
 
 
+def test_without_a_state_short_and_long_sequences_keep_apart(device):
+    problem = Problem(1, 140, 2, packing=(0, 3, 5, 21, 38, 47, 47, 120, 121, 130))
+    inputs = drawn(problem)
+    clean = assert_matches_oracle(device, inputs, **problem.options)
+    kept = np.r_[3:5, 21:38, 120:121]
+    for name in (*BY_TOKEN, "dy"):
+        inputs[name][:, np.setdiff1d(range(140), kept)] = NAN
+    result = gradients(**on(device, inputs), **problem.options)
+    for name in BY_TOKEN:
+        assert_same(fetch(getattr(result, name))[:, kept], fetch(getattr(clean, name))[:, kept])
+        assert not fetch(getattr(result, name))[:, 130:].any()
+
+
 @pytest.mark.parametrize(
     ("batch", "tokens", "packing"), [(2, 0, ()), (0, 3, ()), (1, 0, (0, 0)), (1, 3, (0,))]
 )
@@ -187,11 +215,14 @@ def test_without_tokens_the_state_passes_its_gradient_on(device, batch, tokens, 
 
 
 @pytest.mark.parametrize("kda_device", KERNELS, indirect=True)
-@pytest.mark.parametrize("cu_seqlens", [[1, 3], [0, 3, 2], [0, 4], [-70, 2**31 - 1, 1]])
-def test_malformed_offsets_on_the_device_stay_in_bounds(device, cu_seqlens):
+@pytest.mark.parametrize(
+    "cu_seqlens", [[1, 3], [0, 3, 2], [0, 4], [-70, 2**31 - 1, 1], [0, 99, 0, 99, 70, 99]]
+)
+@pytest.mark.parametrize("tokens", [3, 99])
+def test_malformed_offsets_on_the_device_stay_in_bounds(device, cu_seqlens, tokens):
     guarded = GuardedMemory()
     with guarded.allocating():
-        gradients(**on(device, one_head(3)), cu_seqlens=put(device, cu_seqlens, I32))
+        gradients(**on(device, one_head(tokens)), cu_seqlens=put(device, cu_seqlens, I32))
     assert guarded.breaches() == []
 
 
@@ -236,7 +267,21 @@ def test_scratch_memory_is_a_small_multiple_of_v(problem):
     allocated = sum(buffer.size * buffer.dtype.itemsize for buffer in plans[-1].buffers)
     # With few heads, the scans' chunks are prepared ahead, in 1192 bytes for each token and head.
     prepared = 1192 * inputs["beta"].size if problem.heads <= 16 else 0
-    assert allocated - prepared - sum(inputs[name].nbytes for name in BY_TOKEN) < 8.5 * inputs["v"].nbytes
+    handed_over = (
+        Target().sm_count * DIM * DIM * F32.itemsize if problem.packing else 0
+    )  # A state for each SM.
+    assert (
+        allocated - prepared - handed_over - sum(inputs[name].nbytes for name in BY_TOKEN)
+        < 8.5 * inputs["v"].nbytes
+    )
+
+
+def test_short_sequences_add_no_states_to_the_scratch_memory():
+    problem = Problem(1, 8192, 16, packing=range(0, 8193, 2))
+    inputs = case(problem).inputs(UntouchedDraw())
+    with dry_run(Target()) as plans:
+        case(problem).run(**inputs)
+    assert sum(buffer.size * buffer.dtype.itemsize for buffer in plans[-1].buffers) < 28 * inputs["v"].nbytes
 
 
 def test_refusals():

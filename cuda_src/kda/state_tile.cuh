@@ -61,30 +61,22 @@ struct StateTile {
         move<Strides>(state, stride, columns);
     }
 
-    // Takes in a token and gives its output. By the whole thread block, as are the next two.
+    // Takes in a token and gives its output. By the whole thread block.
     INLINE void step(float (&o)[kRun], const Token& token, const Activations<C>& activations) {
-        float update[kRun];
-        const Sums sums = take_in<true>(update, token, activations);
-        UNROLLED_FOR (int c = 0; c < kRun; c++) o[c] = sums.q_factor * fmaf(sums.kq, update[c], sums.seen[c]);
-    }
-
-    // Gives u times the norm's factor for k.
-    template <bool kReads>
-    INLINE Sums take_in(float (&update)[kRun], const Token& token, const Activations<C>& activations) {
-        const Sums sums = sum_over_keys<true, kReads>(token, activations);
+        scale_rows(token.decay);
+        const Sums sums = sum_over_keys(token, activations);
+        float update[kRun];  // u times the norm's factor for k.
         load_run<kRun>(update, token.v + column());
         UNROLLED_FOR (int c = 0; c < kRun; c++)
             update[c] = token.strength * sums.k_factor * fmaf(-sums.k_factor, sums.recalled[c], update[c]);
         add_outer(token.k, update);
-        return sums;
+        UNROLLED_FOR (int c = 0; c < kRun; c++) o[c] = sums.q_factor * fmaf(sums.kq, update[c], sums.seen[c]);
     }
 
-    // With kDecays, the state decays first. `seen` is summed only with kReads.
-    template <bool kDecays, bool kReads>
+  private:
     INLINE Sums sum_over_keys(const Token& token, const Activations<C>& activations) {
         enum { kRecalled = 0, kKK = kRun, kQQ, kKQ, kUnused, kSeen };  // Places in whole runs.
-        float sums[kSeen + kReads * kRun] = {};
-        if constexpr (kDecays) scale_rows(token.decay);
+        float sums[kSeen + kRun] = {};
         UNROLLED_FOR (int first = 0; first < kRows; first += kRun) {
             float q[kRun], k[kRun];
             load_run<kRun>(q, token.q + key(first));
@@ -92,14 +84,14 @@ struct StateTile {
             UNROLLED_FOR (int i = 0; i < kRun; i++) {
                 UNROLLED_FOR (int c = 0; c < kRun; c++) {
                     sums[kRecalled + c] = fmaf(k[i], values[first + i][c], sums[kRecalled + c]);
-                    if constexpr (kReads) sums[kSeen + c] = fmaf(q[i], values[first + i][c], sums[kSeen + c]);
+                    sums[kSeen + c] = fmaf(q[i], values[first + i][c], sums[kSeen + c]);
                 }
                 sums[kKK] = fmaf(k[i], k[i], sums[kKK]);
                 sums[kQQ] = fmaf(q[i], q[i], sums[kQQ]);
                 sums[kKQ] = fmaf(k[i], q[i], sums[kKQ]);
             }
         }
-        UNROLLED_FOR (int i = 0; i < kSeen + kReads * kRun; i++) {
+        UNROLLED_FOR (int i = 0; i < kSeen + kRun; i++) {
             if (i != kUnused) sums[i] = lane_sum<kKeyLanes, kColumnLanes>(sums[i]);
         }
         sum_over_warps(sums);
@@ -111,12 +103,12 @@ struct StateTile {
                        activations.norm_factor(sums[kQQ]) * activations.scale};
         UNROLLED_FOR (int c = 0; c < kRun; c++) {
             result.recalled[c] = sums[kRecalled + c];
-            if constexpr (kReads) result.seen[c] = sums[kSeen + c];
+            result.seen[c] = sums[kSeen + c];
         }
         return result;
     }
 
-    // These two take a staged token's q, k or decay.
+    // These two take a staged token's k or decay.
     INLINE void add_outer(const float (&by_key)[kHeldKeys], const float (&by_column)[kRun]) {
         UNROLLED_FOR (int row = 0; row < kRows; row++) {
             UNROLLED_FOR (int c = 0; c < kRun; c++)
@@ -129,7 +121,6 @@ struct StateTile {
         }
     }
 
-  private:
     static INLINE int warp() { return threadIdx.x / kWarpSize; }
     static INLINE int column_lane() { return threadIdx.x % kColumnLanes; }
     static INLINE int key_thread() { return threadIdx.x / kColumnLanes % kKeyThreads; }

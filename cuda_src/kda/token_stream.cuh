@@ -35,9 +35,8 @@ struct TokenStream {
     }
 
     // Starts the first loads of a span that has tokens.
-    INLINE void start(Span span, bool goes_back = false) {
-        origin = goes_back ? span.end - 1 : span.begin;
-        direction = goes_back ? -1 : 1;
+    INLINE void start(Span span) {
+        origin = span.begin;
         length = span.end - span.begin;
         fetch(0);
         UNROLLED_FOR (int pass = 0; pass < kPasses; pass++)
@@ -77,13 +76,13 @@ struct TokenStream {
     const T *q[kPasses], *k[kPasses], *v;  // At token 0 of the batch row, as are the next two.
     const typename C::Gate* g[kPasses];
     const typename C::Beta* beta;
-    int origin, direction, length;
+    int origin, length;
     float bias[kPasses];
     Fetched fetched[kTokens];
 
     static INLINE int key(int pass) { return pass * kThreads + threadIdx.x; }
     static INLINE int read_key(int pass) { return min(key(pass), C::kKeyDim - 1); }
-    INLINE int place(int step) const { return origin + direction * step; }
+    INLINE int place(int step) const { return origin + step; }
 
     // Starts to load the tokens from step `first`, repeating the last one where they run out.
     INLINE void fetch(int first) {

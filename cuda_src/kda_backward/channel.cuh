@@ -9,12 +9,13 @@
 //
 // Nothing is divided and no running sums cancel, so dg is as accurate for strong decays as for weak ones.
 //
-// Options: KeyGradient, the type of dq and dk; kPaddedKeys, a multiple of 32; and those of tape.cuh and
-// kda/inputs.cuh.
+// Options: KeyGradient, the type of dq and dk; kPaddedKeys, a multiple of 32; and those of kda/inputs.cuh
+// and, for TapedArgs, of tape.cuh.
 #pragma once
 #include "kda/chunk_scores.cuh"
 #include "kda/inputs.cuh"
 #include "kda_backward/gate_slopes.cuh"
+#include "kda_backward/strengths.cuh"
 #include "kda_backward/tape.cuh"
 
 namespace cuspear::kda {
@@ -33,24 +34,18 @@ template <class C>
 struct GradientArgs {
     Inputs<C> inputs;
     View<const typename C::T, 4> dy;
-    Tape<C> tape;
     View<typename C::KeyGradient, 4> dq, dk;  // For each head of v.
     View<typename C::T, 4> dv;
     View<typename C::Gate, 4> dg;
     View<typename C::Beta, 3> dbeta;
-    View<float, 4> gate_sums;  // For raw gates, partial: [dt_bias or A_log, part, block, channel].
+    View<float, 3> gate_sums;  // For raw gates, partial: [dt_bias or A_log, part and block, channel].
     Packing packing;
     Divisor heads;
     int value_dim;
 
     // The floor under the strength comes out of dv again, so there a beta of 0 gives exactly 0.
-    INLINE TokenFactors factors(TokenRun run, int row, int head) const {
-        if (row >= run.length) return {};
-        const auto read = [&](const auto& view) {
-            return convert<float>(*view.at(run.batch, run.token + row, head));
-        };
-        const float s = read(tape.query_factors), r = read(tape.key_factors), beta = read(inputs.beta);
-        const float inverse = ptx::reciprocal(read(tape.strengths) * r);
+    INLINE TokenFactors factors(float beta, float strength, float s, float r) const {
+        const float inverse = ptx::reciprocal(strength * r);
         const Activations<C>& activations = inputs.activations;
         const float slope = activations.beta_sigmoid ? Sigmoid::slope(beta) : 1.f;
         return {activations.scale * s, -activations.strength(beta) * inverse, -slope * inverse * inverse, s,
@@ -59,8 +54,9 @@ struct GradientArgs {
 
     INLINE void store_gate_sums(int part, int channel, GateGradients sums) const {
         if (!gate_sums || channel >= C::kKeyDim) return;
-        *gate_sums.at(0, part, blockIdx.x, channel) = sums.z;
-        *gate_sums.at(1, part, blockIdx.x, channel) = sums.A_log;
+        const i64 row = i64(part) * gridDim.x + blockIdx.x;
+        *gate_sums.at(0, row, channel) = sums.z;
+        *gate_sums.at(1, row, channel) = sums.A_log;
     }
 
     // By the whole block.
@@ -76,6 +72,21 @@ struct GradientArgs {
     }
 };
 
+template <class C>
+struct TapedArgs {
+    GradientArgs<C> gradients;
+    Tape<C> tape;
+
+    INLINE TokenFactors factors(TokenRun run, int row, int head) const {
+        if (row >= run.length) return {};
+        const auto read = [&](const auto& view) {
+            return convert<float>(*view.at(run.batch, run.token + row, head));
+        };
+        return gradients.factors(read(gradients.inputs.beta), read(tape.strengths), read(tape.query_factors),
+                                 read(tape.key_factors));
+    }
+};
+
 // Y_t . U_j and B_t . U_j as [j][t], in shared memory.
 struct alignas(16) TokenProducts {
     PerToken queries[kChunkTokens], keys[kChunkTokens];
@@ -86,6 +97,13 @@ struct StateProducts {
     PerToken queries, keys;  // Y_t . S, B_t . S
     PerToken written;        // U_j . X
     float through;           // S . X
+
+    INLINE float written_by(int j) const { return written[j]; }
+};
+
+// For a chunk in which S and X are 0.
+struct NoStateProducts {
+    INLINE float written_by(int) const { return 0.f; }
 };
 
 // A sum for each token over the channels of a chunk, which lie in kWarps warps. In shared memory.
@@ -115,21 +133,44 @@ struct alignas(8) ChannelSums {
     }
 };
 
-template <class C>
+template <int kWarps>
+struct ChunkSums {
+    ChannelSums<kWarps> q, k, g;
+};
+
+// One channel or column of the first `length` tokens, and zeros after them.
+template <int kTokens, class Element>
+INLINE void load_tokens(Element (&raw)[kTokens], const Element* source, i64 stride, int length) {
+    UNROLLED_FOR (int t = 0; t < kTokens; t++) {
+        __builtin_assume(__isGlobal(source));
+        raw[t] = t < length ? *source : Element{};
+        source = ptx::advance(source, stride);
+    }
+}
+
+template <int kTokens, class Element>
+INLINE void store_tokens(Element* target, i64 stride, const float* values, int length) {
+    UNROLLED_FOR (int t = 0; t < kTokens; t++) {
+        const Element value = convert<Element>(values[t]);
+        if (t < length) *target = value;
+        target = ptx::advance(target, stride);
+    }
+}
+
+// It is unrolled for the first kTokens of a chunk, and the run must have no more.
+template <class C, int kTokens = kChunkTokens>
 struct Channel {
     static constexpr int kWarps = C::kPaddedKeys / kWarpSize;
-    struct Sums {
-        ChannelSums<kWarps> q, k, g;
-    };
+    using Sums = ChunkSums<kWarps>;
 
     const GradientArgs<C>& args;
     TokenRun run;
     int head, channel;
-    int length;                                              // 0 for a thread beyond the last channel.
-    typename C::T raw_q[kChunkTokens], raw_k[kChunkTokens];  // Still on their way from memory.
-    typename C::Gate raw_g[kChunkTokens];
+    int length;                                    // 0 for a thread beyond the last channel.
+    typename C::T raw_q[kTokens], raw_k[kTokens];  // Still on their way from memory.
+    typename C::Gate raw_g[kTokens];
     PerToken q, k;
-    PerToken dq, dk, dg;
+    PerToken dq, dk, dg = {};
     HeadGate<typename C::GateForm> gate;
     float bias;
 
@@ -148,29 +189,31 @@ struct Channel {
     }
 
     // Writes all but dv, and adds to `gate_sums`. Every thread of the block must come here.
-    INLINE void finish(const StateProducts& state, const TokenProducts& tokens, const TokenFactors* factors,
+    template <class Products>
+    INLINE void finish(const Products& state, const TokenProducts& tokens, const TokenFactors* factors,
                        Sums& sums, GateGradients& gate_sums) {
         const auto& activations = args.inputs.activations;
         PerToken decay;
-        UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) {
+        UNROLLED_FOR (int t = 0; t < kTokens; t++) {
             q[t] = convert<float>(raw_q[t]);
             k[t] = convert<float>(raw_k[t]);
             decay[t] = decay_at(t);
             dq[t] = dk[t] = dg[t] = 0.f;
         }
-        follow(decay, 0, 1.f, state.through, state.queries, state.keys);
+        if constexpr (kSame<Products, StateProducts>)
+            follow(decay, 0, 1.f, state.through, state.queries, state.keys);
         // As a branch, this also keeps what follows it from being computed early and spilled.
         if (length > 0) {
-            UNROLLED_FOR (int j = kChunkTokens - 1; j >= 0; j--) {
-                dk[j] += follow(decay, j + 1, k[j], state.written[j], tokens.queries[j], tokens.keys[j]);
+            UNROLLED_FOR (int j = kTokens - 1; j >= 0; j--) {
+                dk[j] += follow(decay, j + 1, k[j], state.written_by(j), tokens.queries[j], tokens.keys[j]);
                 dq[j] += tokens.queries[j][j] * k[j];
                 dk[j] += tokens.queries[j][j] * q[j];
             }
         }
 
-        UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) dg[t] = t < length ? dg[t] : 0.f;
+        UNROLLED_FOR (int t = 0; t < kTokens; t++) dg[t] = t < length ? dg[t] : 0.f;
         if (args.gate_sums) {  // For raw gates.
-            UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) {
+            UNROLLED_FOR (int t = 0; t < kTokens; t++) {
                 const GateGradients gradients = through_gate(gate, convert<float>(raw_g[t]) + bias, dg[t]);
                 dg[t] = gradients.z;
                 gate_sums.z += gradients.z;
@@ -198,33 +241,23 @@ struct Channel {
 
   private:
     template <class Element>
-    INLINE void load(Element (&raw)[kChunkTokens], const View<const Element, 4>& view, int its_head) const {
-        const Element* source = view.at(run.batch, run.token, its_head, channel);
-        UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) {
-            __builtin_assume(__isGlobal(source));
-            raw[t] = t < length ? *source : Element{};
-            source = ptx::advance(source, view.stride[1]);
-        }
+    INLINE void load(Element (&raw)[kTokens], const View<const Element, 4>& view, int its_head) const {
+        load_tokens(raw, view.at(run.batch, run.token, its_head, channel), view.stride[1], length);
     }
 
     template <class Element>
     INLINE void store(const View<Element, 4>& view, const PerToken& values) const {
-        Element* target = view.at(run.batch, run.token, head, channel);
-        UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) {
-            const Element value = convert<Element>(values[t]);
-            if (t < length) *target = value;
-            target = ptx::advance(target, view.stride[1]);
-        }
+        store_tokens<kTokens>(view.at(run.batch, run.token, head, channel), view.stride[1], values, length);
     }
 
     // Follows a weight from token `first` to the chunk's end, and its gradient back. Returns the gradient.
     INLINE float follow(const PerToken& decay, int first, float weight, float x, const PerToken& queries,
                         const PerToken& keys) {
         PerToken h;
-        UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) {
+        UNROLLED_FOR (int t = 0; t < kTokens; t++) {
             if (t >= first) h[t] = weight *= decay[t];
         }
-        UNROLLED_FOR (int t = kChunkTokens - 1; t >= 0; t--) {
+        UNROLLED_FOR (int t = kTokens - 1; t >= 0; t--) {
             if (t < first) break;
             x = fmaf(queries[t], q[t], fmaf(keys[t], k[t], x));
             dq[t] += queries[t] * h[t];
@@ -236,8 +269,8 @@ struct Channel {
     }
 
     INLINE void add_products(ChannelSums<kWarps>& sums, const PerToken& x, const PerToken& dx) const {
-        PerToken terms;
-        UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) terms[t] = x[t] * dx[t];
+        PerToken terms = {};
+        UNROLLED_FOR (int t = 0; t < kTokens; t++) terms[t] = x[t] * dx[t];
         sums.add(terms, channel / kWarpSize);
     }
 
@@ -245,7 +278,7 @@ struct Channel {
     static INLINE void through_norm(PerToken& dx, const PerToken& x, const ChannelSums<kWarps>& products,
                                     float factor) {
         const float share = factor * factor * products.total(ptx::lane() % kChunkTokens);
-        UNROLLED_FOR (int t = 0; t < kChunkTokens; t++) dx[t] -= x[t] * __shfl_sync(kWholeWarp, share, t);
+        UNROLLED_FOR (int t = 0; t < kTokens; t++) dx[t] -= x[t] * __shfl_sync(kWholeWarp, share, t);
     }
 
     INLINE void store_scalars(int t, const TokenProducts& tokens, const TokenFactors& factors,

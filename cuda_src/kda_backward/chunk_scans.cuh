@@ -20,12 +20,13 @@ INLINE void record_stint(ScanBlock<C>& block, const Recording<C>& recording) {
     const Tape<C>& tape = recording.tape;
     const TokenRun run = block.stint.run;
     const int sequence = block.stint.sequence, head = block.stint.head;
-    const int first_slot = Tape<C>::Span::first_of(packing, sequence);
+    const int first_slot = tape.first_slot(packing, sequence);
     StateStrip<C> state = block.load_state(recording.start(kBack));
     const auto record_state_before = [&](u32 index) {
         record(tape.states(kBack).at(first_slot + index / C::kSpanChunks, head, block.strip()), state);
     };
-    if (run.length > 0 && block.stint.begin == 0) record_state_before(kBack ? run.chunks() - 1 : 0);
+    if (recording.start(kBack) && run.length > 0 && block.stint.begin == 0)
+        record_state_before(kBack ? run.chunks() - 1 : 0);
 
     float* rows = tape.rows(kBack).at(run.batch, head, block.strip(), run.token);
     block.template scan<kBack>(

@@ -5,7 +5,8 @@
 // Then the threads regroup, one for each channel of 2 / kSlices chunks at a time, to finish as channel.cuh
 // says.
 //
-// Options: kSlices, 1 or 2; kSharedBytes; and those of channel.cuh.
+// Options: kSlices, 1 or 2; kWholeStrips, if value_dim is a multiple of 16; kSharedBytes; and those of
+// channel.cuh.
 #pragma once
 #include "common/shared_tile.cuh"
 #include "kda_backward/span_products.cuh"
@@ -13,10 +14,11 @@
 
 namespace cuspear::kda {
 
-template <class C>
+// For a span of up to kChunks chunks.
+template <class C, int kChunks>
 struct SpanGradients {
     using T = typename C::T;
-    static constexpr int kKeys = C::kPaddedKeys, kChunks = C::kSpanChunks, kSlices = C::kSlices;
+    static constexpr int kKeys = C::kPaddedKeys, kSlices = C::kSlices;
     static constexpr int kChunksAtOnce = 2 / kSlices, kThreads = kChunksAtOnce * kKeys;
     // Four threads stage each token, and their two warps share its chunk's TokenProducts.
     static constexpr int kStagers = 4 * kChunks * kChunkTokens;
@@ -51,29 +53,46 @@ struct SpanGradients {
         Pack<T, 8> entry[kSlices], exit[kSlices];
     };
 
-    const GradientArgs<C>& args;
-    Shared& shared;
+    const TapedArgs<C>& taped;
     TokenRun run;
     int slot, head;
+    int has_entry, has_exit;
+    const GradientArgs<C>& args = taped.gradients;
+    Shared& shared = dynamic_shared<Shared, C::kSharedBytes>();
 
     static INLINE int my_warp() { return threadIdx.x / kWarpSize; }
     static INLINE int my_channels(int slice) { return (slice * kThreads + threadIdx.x) / 4 * 2; }
     static INLINE bool is_stager() { return kStagers == kThreads || threadIdx.x < kStagers; }
     static INLINE int staged_row() { return threadIdx.x / 4; }
 
+    // This lane's four columns of a strip, as far as they exist.
+    INLINE int my_columns(int strip) const {
+        return args.value_dim - strip * kStripColumns - 4 * quad_lane();
+    }
+    INLINE Pack<T, 4> load_columns(const T* source, int strip) const {
+        if constexpr (C::kWholeStrips) return Pack<T, 4>::load(source);
+        Pack<T, 4> pack = {};
+        UNROLLED_FOR (int c = 0; c < 4; c++) pack.set_raw(c, c < my_columns(strip) ? source[c] : T{});
+        return pack;
+    }
+    INLINE void store_columns(T* target, const float (&values)[4], int strip) const {
+        if constexpr (C::kWholeStrips) return store_run<4>(target, values);
+        UNROLLED_FOR (int c = 0; c < 4; c++) {
+            if (c < my_columns(strip)) target[c] = convert<T>(values[c]);
+        }
+    }
+
     INLINE void park_weights(int slice) const {
         const Inputs<C>& inputs = args.inputs;
         const int channel = my_channels(slice);
-        const bool exists = C::kKeyDim == kKeys || channel < C::kKeyDim;
-        const RawRows<T, 2, kChunks> q(inputs.q, run, inputs.key_head(head), channel, exists);
-        const RawRows<T, 2, kChunks> k(inputs.k, run, inputs.key_head(head), channel, exists);
-        const RawRows<typename C::Gate, C::kChannelGates ? 2 : 1, kChunks> g(inputs.g, run, head, channel,
-                                                                             exists);
+        const RawRows<C, T, 2, kChunks> q(inputs.q, run, inputs.key_head(head), channel);
+        const RawRows<C, T, 2, kChunks> k(inputs.k, run, inputs.key_head(head), channel);
+        const RawRows<C, typename C::Gate, C::kChannelGates ? 2 : 1, kChunks> g(inputs.g, run, head, channel);
         const float bias[2] = {inputs.activations.bias(head, channel),
                                inputs.activations.bias(head, channel + 1)};
         const auto gate = inputs.activations.gate(head);
         if (slice == 0 && is_stager() && quad_lane() == 0)
-            shared.factors[staged_row()] = args.factors(run, staged_row(), head);
+            shared.factors[staged_row()] = taped.factors(run, staged_row(), head);
         Parked<kChunks>& parked = shared.summing.parked[slice][threadIdx.x];
         UNROLLED_FOR (int n = 0; n < kChunks; n++) {
             const ChunkWeights weights(q.chunks[n], k.chunks[n], g.chunks[n], gate, bias,
@@ -85,29 +104,32 @@ struct SpanGradients {
     }
 
     INLINE void sum_strips(Products& products, ProductTile& token_products) const {
-        const Tape<C>& tape = args.tape;
-        const int token = run.token + staged_row(), strips = args.value_dim / kStripColumns;
+        const Tape<C>& tape = taped.tape;
+        const int token = run.token + staged_row(), strips = ceil_div(args.value_dim, kStripColumns);
         const bool has_token = staged_row() < run.length;
         // The two tensors of each pair lie alike.
         i64 in_rows = tape.updates.at(run.batch, head, 0, token) - tape.updates.data + 4 * quad_lane();
         i64 in_states = tape.entries.at(slot, head) - tape.entries.data + 8 * threadIdx.x;
         const T* dy = args.dy.at(run.batch, token, head) + 4 * quad_lane();
-        const auto load_next = [&] {
+        const auto load_next = [&](int strip) {
             Loaded loaded = {};
             if (has_token) {
                 loaded.u = Pack<float, 4>::load(tape.updates.data + in_rows);
                 loaded.b = Pack<float, 4>::load(tape.recalls.data + in_rows);
-                loaded.dy = Pack<T, 4>::load(dy);
+                loaded.dy = load_columns(dy, strip);
             }
             UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
-                loaded.entry[slice] = Pack<T, 8>::load(tape.entries.data + in_states + 8 * kThreads * slice);
-                loaded.exit[slice] = Pack<T, 8>::load(tape.exits.data + in_states + 8 * kThreads * slice);
+                if (has_entry)
+                    loaded.entry[slice] =
+                        Pack<T, 8>::load(tape.entries.data + in_states + 8 * kThreads * slice);
+                if (has_exit)
+                    loaded.exit[slice] = Pack<T, 8>::load(tape.exits.data + in_states + 8 * kThreads * slice);
             }
             in_rows += tape.updates.stride[2], in_states += tape.entries.stride[2], dy += kStripColumns;
             return loaded;
         };
 
-        Loaded loaded = load_next();
+        Loaded loaded = load_next(0);
         UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) park_weights(slice);
         __syncwarp();
 
@@ -119,11 +141,11 @@ struct SpanGradients {
                 const float factor = shared.factors[staged_row()].dv;
                 const float dvs[4] = {factor * loaded.b[0], factor * loaded.b[2], factor * loaded.b[1],
                                       factor * loaded.b[3]};
-                store_run<4>(args.dv.at(run.batch, token, head) + 4 * quad_lane() + strip * kStripColumns,
-                             dvs);
+                store_columns(args.dv.at(run.batch, token, head) + 4 * quad_lane() + strip * kStripColumns,
+                              dvs, strip);
             }
             const Loaded current = loaded;
-            if (strip + 1 < strips) loaded = load_next();
+            if (strip + 1 < strips) loaded = load_next(strip + 1);
             __syncthreads();
             UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
                 add_strip(products[slice], shared.summing.parked[slice][threadIdx.x], rows,
@@ -131,7 +153,8 @@ struct SpanGradients {
             }
             if (is_stager()) {
                 const ChunkRows& mine = rows[my_warp() / 2];
-                StripTile::of_rows(my_warp() % 2 ? mine.b : mine.y).add_products_to(token_products, mine.u);
+                StripTile::of_rows(my_warp() % 2 ? mine.b : mine.y)
+                    .template add_products_to<T>(token_products, mine.u);
             }
             __syncthreads();
         }
@@ -139,11 +162,11 @@ struct SpanGradients {
 
     // The columns of dO take the order of the tape's; see strip_steps.cuh.
     INLINE void stage(ChunkRows& rows, const Loaded& loaded) const {
-        const float y_factor = before_tf32(shared.factors[staged_row()].y);
+        const float y_factor = as_operand<T>(shared.factors[staged_row()].y);
         const int row = staged_row() % kChunkTokens;
         UNROLLED_FOR (int c = 0; c < 4; c++) {
-            rows.u.set(row, c, before_tf32(loaded.u[c]));
-            rows.b.set(row, c, before_tf32(loaded.b[c]));
+            rows.u.set(row, c, as_operand<T>(loaded.u[c]));
+            rows.b.set(row, c, as_operand<T>(loaded.b[c]));
             rows.y.set(row, c, y_factor * loaded.dy[c % 2 * 2 + c / 2]);
         }
     }
@@ -199,19 +222,22 @@ struct SpanGradients {
 };
 
 template <class C>
-__global__ void __launch_bounds__(SpanGradients<C>::kThreads)
-    span_gradients(const __grid_constant__ GradientArgs<C> args) {
-    using Block = SpanGradients<C>;
-    auto& shared = dynamic_shared<typename Block::Shared, C::kSharedBytes>();
+__global__ void __launch_bounds__(SpanGradients<C, C::kSpanChunks>::kThreads)
+    span_gradients(const __grid_constant__ TapedArgs<C> taped) {
+    const GradientArgs<C>& args = taped.gradients;
+    using Block = SpanGradients<C, C::kSpanChunks>;
+    using HalfBlock = SpanGradients<C, C::kSpanChunks == 4 ? 2 : C::kSpanChunks>;  // For a sequence's end.
     int slot = blockIdx.x;
     const int head = args.heads.split_off(slot);
     ptx::wait_for_previous_launch();
-    const auto tokens = Tape<C>::Span::at(args.packing, slot);
+    const auto tokens = taped.tape.span_at(args.packing, slot);
     GateGradients gate_sums = {};
-    if (tokens.is_unused) {
+    if (tokens.is_unused || args.value_dim == 0) {
         args.write_zeros(tokens.run, head);
+    } else if (!kSame<Block, HalfBlock> && tokens.run.length > Tape<C>::kSpanTokens / 2) {
+        gate_sums = Block{taped, tokens.run, slot, head, tokens.has_entry, tokens.has_exit}.compute();
     } else if (tokens.run.length > 0) {
-        gate_sums = Block{args, shared, tokens.run, slot, head}.compute();
+        gate_sums = HalfBlock{taped, tokens.run, slot, head, tokens.has_entry, tokens.has_exit}.compute();
     }
     args.store_gate_sums(threadIdx.x / Block::kKeys, threadIdx.x % Block::kKeys, gate_sums);
 }

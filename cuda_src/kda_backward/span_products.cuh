@@ -1,4 +1,4 @@
-// The StateProducts (see channel.cuh) of 16 channels for each chunk of a span, by one warp, in tf32.
+// The StateProducts (see channel.cuh) of 16 channels for each chunk of a span, by one warp, on tensor cores.
 //
 // They are sums over value columns, taken a strip at a time. For each strip, the warp rebuilds every chunk's
 // S from the span's entry and every chunk's X from its exit, as accumulators that then serve as operands.
@@ -56,27 +56,36 @@ struct StripTile {
     float d[8];
 
     // sum += rows this'
+    template <class T>
     INLINE void add_products_to(ProductTile& sum, const StripRows& rows) const {
-        UNROLLED_FOR (int tile = 0; tile < 2; tile++) {
-            const Floats a = rows.over_columns(tile);
-            UNROLLED_FOR (int r = 0; r < 2; r++)
-                multiply_add_tf32(sum.d + 4 * r, a, d[4 * tile + 2 * r], d[4 * tile + 2 * r + 1]);
-        }
+        const Floats channels[2] = {{d[0], d[1], d[4], d[5]}, {d[2], d[3], d[6], d[7]}};
+        multiply_add_floats<T>(sum.d, {rows.over_columns(0), rows.over_columns(1)}, channels);
     }
 
     // this += weights' rows
+    template <class T>
     INLINE void add_rows(const Weights& weights, const StripRows& rows) {
-        UNROLLED_FOR (int step = 0; step < 2; step++) {
-            const Floats a = weights.pairs[step];
-            UNROLLED_FOR (int tile = 0; tile < 2; tile++) {
-                const auto b = rows.over_tokens(step, tile);
-                multiply_add_tf32(d + 4 * tile, a, b.values[0], b.values[1]);
-            }
+        Floats columns[2];
+        UNROLLED_FOR (int tile = 0; tile < 2; tile++) {
+            const auto first = rows.over_tokens(0, tile), second = rows.over_tokens(1, tile);
+            columns[tile] = {first.values[0], first.values[1], second.values[0], second.values[1]};
         }
+        multiply_add_floats<T>(d, {weights.pairs[0], weights.pairs[1]}, columns);
     }
 
     INLINE void scale(const float (&factors)[2]) {
         UNROLLED_FOR (int i = 0; i < 8; i++) d[i] *= factors[i / 2 % 2];
+    }
+
+    template <class T>
+    INLINE Pack<T, 8> packed() const {
+        Pack<T, 8> pack;
+        if constexpr (kIsHalf<T>) {
+            ptx::round_fragment<T>(pack.words, d);
+        } else {
+            UNROLLED_FOR (int i = 0; i < 8; i++) pack.set_raw(i, d[i]);
+        }
+        return pack;
     }
 
     template <class T>
@@ -98,17 +107,22 @@ struct ChunkRows {
 };
 
 // A lane's two channels of its four tokens in each chunk of a span, or one channel for a head's gate.
-template <class Element, int kChannels, int kChunks>
+template <class C, class Element, int kChannels, int kChunks>
 struct RawRows {
-    Pack<Element, kChannels> chunks[kChunks][4] = {};
+    Pack<Element, kChannels> chunks[kChunks][4];
 
-    INLINE RawRows(const View<const Element, 4>& view, TokenRun run, int head, int channel, bool exists) {
+    INLINE RawRows(const View<const Element, 4>& view, TokenRun run, int head, int channel) {
         const Element* source = view.at(run.batch, run.token + 4 * quad_lane(), head, channel);
-        const int length = exists ? run.length - 4 * quad_lane() : 0;
+        const int length = run.length - 4 * quad_lane();
         UNROLLED_FOR (int n = 0; n < kChunks; n++) {
             UNROLLED_FOR (int t = 0; t < 4; t++) {
                 __builtin_assume(__isGlobal(source));
-                if (n * kChunkTokens + t < length) chunks[n][t] = Pack<Element, kChannels>::load(source);
+                const bool exists = n * kChunkTokens + t < length;
+                if constexpr (kChannels == 1) {
+                    chunks[n][t] = exists ? Pack<Element, 1>::load(source) : Pack<Element, 1>{};
+                } else {
+                    chunks[n][t] = load_channels<kChannels, C>(source, channel, exists);
+                }
                 source = ptx::advance(source, (t < 3 ? 1 : kChunkTokens - 3) * view.stride[1]);
             }
         }
@@ -129,7 +143,7 @@ struct ChunkWeights {
                 const float value = gate.decay(g[t][c % kGates], bias[c % kGates]);
                 decays[t] = 4 * quad_lane() + t < length ? value : 1.f;
             }
-            float before = before_tf32(1.f), after = before;
+            float before = as_operand<T>(1.f), after = before;
             decay[c] = decays[0] * decays[1] * (decays[2] * decays[3]);
             UNROLLED_FOR (int distance = 1; distance <= 2; distance *= 2) {
                 const float other = __shfl_xor_sync(kWholeWarp, decay[c], distance);
@@ -153,7 +167,8 @@ struct ChunkWeights {
 // needed. The size is an odd multiple of 16 bytes, which spares bank conflicts.
 template <int kChunks>
 struct Parked {
-    Weights written[kChunks - 1], later_queries[kChunks - 1], later_keys[kChunks - 1];
+    static constexpr int kLinks = kChunks > 1 ? kChunks - 1 : 1;  // An array cannot be empty.
+    Weights written[kLinks], later_queries[kLinks], later_keys[kLinks];
     float decays[6][2];  // The first kChunks; the rest is padding.
 };
 
@@ -167,24 +182,23 @@ template <int kChunks, class T>
 INLINE void add_strip(ChunkProducts (&products)[kChunks], const Parked<kChunks>& parked,
                       const ChunkRows (&rows)[kChunks], const Pack<T, 8>& entry, const Pack<T, 8>& exit) {
     StripTile s = StripTile::of_recorded(entry);
-    Words earlier[kChunks];  // Each chunk's S, in half the registers.
+    Pack<T, 8> earlier[kChunks];  // Each chunk's S, which 16 bits keep in half the registers.
     UNROLLED_FOR (int n = 0; n < kChunks; n++) {
-        s.add_products_to(products[n].queries, rows[n].y);
-        s.add_products_to(products[n].keys, rows[n].b);
-        earlier[n] = rounded<T>(s.d);
+        s.add_products_to<T>(products[n].queries, rows[n].y);
+        s.add_products_to<T>(products[n].keys, rows[n].b);
+        earlier[n] = s.packed<T>();
         if (n == kChunks - 1) break;
         s.scale(parked.decays[n]);
-        s.add_rows(parked.written[n], rows[n].u);
+        s.add_rows<T>(parked.written[n], rows[n].u);
     }
     StripTile x = StripTile::of_recorded(exit);
     UNROLLED_FOR (int n = kChunks - 1; n >= 0; n--) {
-        x.add_products_to(products[n].written, rows[n].u);
-        UNROLLED_FOR (int i = 0; i < 8; i++)
-            products[n].through[i / 2 % 2] += ptx::unpack_half<T>(earlier[n].values[i / 2], i % 2) * x.d[i];
+        x.add_products_to<T>(products[n].written, rows[n].u);
+        UNROLLED_FOR (int i = 0; i < 8; i++) products[n].through[i / 2 % 2] += earlier[n][i] * x.d[i];
         if (n == 0) break;
         x.scale(parked.decays[n]);
-        x.add_rows(parked.later_queries[n - 1], rows[n].y);
-        x.add_rows(parked.later_keys[n - 1], rows[n].b);
+        x.add_rows<T>(parked.later_queries[n - 1], rows[n].y);
+        x.add_rows<T>(parked.later_keys[n - 1], rows[n].b);
     }
 }
 

@@ -13,6 +13,8 @@ namespace cuspear::kda {
 
 constexpr float kLeastStrength = 0x1p-30f;
 
+INLINE float floored(float beta) { return fabsf(beta) < kLeastStrength ? kLeastStrength : beta; }
+
 template <class C>
 struct StrengthsArgs {
     View<const typename C::Beta, 3> beta;  // [batch, token, head]
@@ -30,7 +32,7 @@ __global__ void strengths(const __grid_constant__ StrengthsArgs<C> args) {
     if (batch >= args.batch) return;
     const float raw = convert<float>(*args.beta.at(batch, token, head));
     const float beta = args.beta_sigmoid ? sigmoid(raw) : raw;
-    *args.strengths.at(batch, token, head) = fabsf(beta) < kLeastStrength ? kLeastStrength : beta;
+    *args.strengths.at(batch, token, head) = floored(beta);
 }
 
 }  // namespace cuspear::kda

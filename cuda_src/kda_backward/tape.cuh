@@ -9,7 +9,9 @@
 //    once in each span of a few chunks.
 // 2. Given U and B, key channels are independent, and so are spans. See channel.cuh.
 //
-// Options: T; kSpanChunks; Kept, the type of the recorded states.
+// A short sequence without a state needs neither step; see short_gradients.cuh.
+//
+// Options: T; kSpanChunks.
 #pragma once
 #include "kda/chunk_state.cuh"
 #include "kda/token_run.cuh"
@@ -18,15 +20,46 @@ namespace cuspear::kda {
 
 template <class C>
 struct Tape {
-    using Span = Slot<C::kSpanChunks>;
-    static constexpr int kSpanTokens = Span::kTokens;
+    static constexpr int kSpanTokens = C::kSpanChunks * kChunkTokens;
+
+    struct Span {
+        TokenRun run;             // Without tokens, if the slot is spare.
+        bool is_unused;           // They lie past the last packed sequence.
+        int has_entry, has_exit;  // Else that state is 0.
+    };
 
     // U and B: [batch, head, strip, token], then the strip's columns.
     View<float, 4> updates, recalls;
     // S before a span and X after it: [slot, head, strip], then data.
-    View<typename C::Kept, 3> entries, exits;
+    View<typename C::T, 3> entries, exits;
     // [batch, token, head]: beta as strengths.cuh gives it, r and s.
     View<float, 3> strengths, key_factors, query_factors;
+    // Each span has a slot, and those of a sequence are consecutive. Packed sequence n has those from
+    // boundary(n) / 2^slot_shift + n spare_slots on.
+    int slot_shift, spare_slots;
+    int skipped;                            // Sequences of up to this many tokens are not on the tape.
+    int has_first_entries, has_last_exits;  // Without a state, or its gradient, those are 0 and not recorded.
+
+    INLINE int first_slot(const Packing& packing, int sequence) const {
+        return packing.cu_seqlens ? (packing.boundary(sequence) >> slot_shift) + sequence * spare_slots
+                                  : sequence * ceil_div(packing.tokens, kSpanTokens);
+    }
+
+    // By a whole warp.
+    INLINE Span span_at(const Packing& packing, int slot) const {
+        const auto first = [&](int sequence) { return first_slot(packing, sequence); };
+        const int sequence = packing.cu_seqlens ? packing.find_by_warp(slot, first) : slot / first(1);
+        const int piece = slot - first(sequence);
+        const TokenRun whole = TokenRun::of(packing, sequence),
+                       run = whole.from_chunk(piece * C::kSpanChunks);
+        const int length = piece < 0 || whole.length <= skipped ? 0 : clamp(run.length, 0, kSpanTokens);
+        // Telling the compiler that the warp agrees lets it keep these in uniform registers.
+        const auto uniform = [](int x) { return __shfl_sync(kWholeWarp, x, 0); };
+        return {{uniform(run.batch), uniform(run.token), uniform(length)},
+                sequence == packing.count,
+                uniform(piece > 0 || has_first_entries),
+                uniform(run.length > kSpanTokens || has_last_exits)};
+    }
 
     INLINE const auto& rows(bool goes_back) const { return goes_back ? recalls : updates; }
     INLINE const auto& states(bool goes_back) const { return goes_back ? exits : entries; }

@@ -1,6 +1,7 @@
 """Plans for the gradients of the delta rule. cuda_src/kda_backward/tape.cuh has the maths."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,15 +10,18 @@ from cuspear.dtypes import F32
 from cuspear.kernels.copy import converted, staged_input
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.kda import CHUNKED
-from cuspear.kernels.kda.backward_tape import Tape, plan_chunked_tape, plan_plain_tape
-from cuspear.kernels.kda.inputs import CHUNK, STRIP, Fields, Inputs
-from cuspear.kernels.kda.scans import takes_chunks
+from cuspear.kernels.kda.backward_tape import plan_tape
+from cuspear.kernels.kda.inputs import CHUNK, STRIP, WARP, Fields, Inputs
+from cuspear.kernels.kda.scans import padded_keys
 from cuspear.kernels.sum_rows import plan_sum_rows
 from cuspear.runtime.kernel import Kernel
-from cuspear.runtime.plan import Plan, ceil_div
+from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two, round_up
 from cuspear.runtime.tensor import Tensor
 
 SUM_THREADS = 256
+FEWEST_UNROLLED = 4  # Tokens.
+# The threads on an SM of the kernel for short sequences, and of that for the fewest tokens alone.
+SHORT_THREADS, FEWEST_THREADS = 384, 1024
 
 
 class Gradients(NamedTuple):
@@ -41,82 +45,107 @@ def plan_kda_backward(plan: Plan, *results: Any, dy: Tensor, dstate: Tensor | No
         "dentry": grads.state or Tensor.absent(4, F32),
     }
 
-    if takes_chunks(inputs) and plan.target.pinned.get("kda", CHUNKED) == CHUNKED:
+    # A sequence that starts from no state and fits a chunk needs no tape.
+    tokens, launches = dy.shape[1], []
+    skipped = CHUNK if inputs.state is None and plan.target.pinned.get("kda") != CHUNKED else -1
+    if tokens > skipped:
         inputs, dy = inputs.aligned(plan), staged_input(plan, dy, Tensor.is_vectorized)
-        tape = plan_chunked_tape(plan, inputs, dy, states, packing)
-        blocks = _by_spans(tape)
-    else:
-        tape = plan_plain_tape(plan, inputs, dy, states, packing)
-        blocks = _by_chunks(tape)
-    _plan_gradients(plan, grads, inputs, dy, tape, packing, blocks)
+        launches.append(_by_spans(plan, inputs, dy, states, packing, skipped))
+    if skipped > 0 and (tokens <= skipped or inputs.cu_seqlens is not None):
+        launches.append(_by_sequences(inputs, packing))
+    _plan_gradients(plan, grads, inputs, dy, packing, launches)
 
 
 class _Blocks(NamedTuple):
-    """One of the two kernels that turn a tape into gradients."""
+    """A launch of one of the kernels that write gradients."""
 
     name: str
     options: Fields
+    members: Fields  # Of its struct, after the GradientArgs.
+    per_head: int
     threads: int
-    shared_bytes: int
-    per_slot: int  # For each head.
-    sum_parts: int  # Partial sums of the gate's gradients that a block leaves for each channel.
+    shared_bytes: int = 0
+    sum_parts: int = 1  # Partial sums of the gate's gradients that a block leaves for each channel.
 
 
-def _by_spans(tape: Tape) -> _Blocks:
-    keys, chunks = tape.padded_keys, tape.span_chunks
+def _by_spans(
+    plan: Plan, inputs: Inputs, dy: Tensor, states: Fields, packing: Fields, skipped: int
+) -> _Blocks:
+    """Record a tape, for the kernel that reads it."""
+    keys, itemsize = padded_keys(inputs), dy.dtype.itemsize
     slices = 1 if keys <= 128 else 2  # For each warp, so that a block's threads have 255 registers.
-    # In floats: the rows and what is parked, which outweigh what follows them, and the factors.
-    rows, parked = chunks * 3 * CHUNK * STRIP, 2 * keys * (24 * (chunks - 1) + 12)
-    shared_bytes = F32.itemsize * (rows + parked + 5 * chunks * CHUNK)
-    options, at_once = {"kSlices": slices, "kSharedBytes": shared_bytes}, 2 // slices
-    return _Blocks("span_gradients", options, at_once * keys, shared_bytes, per_slot=1, sum_parts=at_once)
+    chunks = _span_chunks(keys, itemsize, dy.shape[1])
+    tape = plan_tape(plan, inputs, dy, states, packing, chunks, skipped)
+    shared_bytes, at_once = _span_bytes(keys, chunks, itemsize), 2 // slices
+    options = {
+        "kSpanChunks": chunks,
+        "kPaddedKeys": keys,
+        "kSlices": slices,
+        "kWholeStrips": dy.shape[-1] % STRIP == 0,
+        "kSharedBytes": shared_bytes,
+    }
+    return _Blocks(
+        "span_gradients", options, {"tape": tape.fields}, tape.slots, at_once * keys, shared_bytes, at_once
+    )
 
 
-def _by_chunks(tape: Tape) -> _Blocks:
-    return _Blocks("plain_gradients", {}, tape.padded_keys, 0, per_slot=tape.span_chunks, sum_parts=1)
+def _span_chunks(keys: int, itemsize: int, tokens: int) -> int:
+    """As many as a block has the threads to stage and the registers to sum."""
+    if itemsize == F32.itemsize:
+        return 2 if keys <= 128 else 1
+    return 4 if keys == 128 and tokens > 2 * CHUNK else 2
+
+
+def _span_bytes(keys: int, chunks: int, itemsize: int) -> int:
+    """The size of SpanGradients::Shared."""
+    summing = chunks * 3 * CHUNK * STRIP + 2 * keys * (24 * max(chunks - 1, 1) + 12)
+    regrouped = 3 * CHUNK * (keys + 8) * itemsize // F32.itemsize + keys
+    finishing = chunks * (regrouped + 2 * CHUNK * CHUNK) + 3 * keys
+    return F32.itemsize * (max(summing, finishing) + 5 * chunks * CHUNK)
+
+
+def _by_sequences(inputs: Inputs, packing: Fields) -> _Blocks:
+    """For those that are not on the tape. Packed ones may have any length, and so may the unused tail."""
+    is_packed, keys = inputs.cu_seqlens is not None, max(round_up(inputs.k.shape[-1], WARP), WARP)
+    most = CHUNK if is_packed else max(next_power_of_two(inputs.v.shape[1]), FEWEST_UNROLLED)
+    options = {
+        "kPaddedKeys": keys,
+        "kFewest": FEWEST_UNROLLED if is_packed else most,
+        "kMost": most,
+        "kResident": (FEWEST_THREADS if most == FEWEST_UNROLLED else SHORT_THREADS) // keys,
+    }
+    return _Blocks("short_gradients", options, {"v": inputs.v}, packing["count"] + is_packed, keys)
 
 
 def _plan_gradients(
-    plan: Plan,
-    grads: Gradients,
-    inputs: Inputs,
-    dy: Tensor,
-    tape: Tape,
-    packing: Fields,
-    blocks: _Blocks,
+    plan: Plan, grads: Gradients, inputs: Inputs, dy: Tensor, packing: Fields, launches: list[_Blocks]
 ) -> None:
     key_dim, (heads, value_dim) = inputs.k.shape[-1], dy.shape[2:]
-    grid = tape.slots * blocks.per_slot * heads
-    gate_sums = Tensor.absent(4, F32)
-    if grads.A_log:
-        gate_sums = plan.empty((2, blocks.sum_parts, grid, key_dim), F32)
+    ends = list(itertools.accumulate(blocks.sum_parts * blocks.per_head * heads for blocks in launches))
+    gate_sums = plan.empty((2, ends[-1], key_dim), F32) if grads.A_log else Tensor.absent(3, F32)
     with _for_each_head(plan, grads.q, heads) as dq, _for_each_head(plan, grads.k, heads) as dk:
-        kernel = Kernel(
-            f"kda_backward/{blocks.name}.cuh",
-            f"kda::{blocks.name}",
-            **tape.options,
-            **inputs.options(),
-            **blocks.options,
-            KeyGradient=dq.dtype,
-        )
-        plan.launch(
-            kernel,
-            grid=grid,
-            block=blocks.threads,
-            shared_bytes=blocks.shared_bytes,
-            inputs=inputs.fields(),
-            dy=dy,
-            tape=tape.fields,
-            dq=dq,
-            dk=dk,
-            dv=grads.v,
-            dg=grads.g if inputs.has_channel_gates else grads.g[..., None],
-            dbeta=grads.beta,
-            gate_sums=gate_sums,
-            packing=packing,
-            heads=divisor(max(heads, 1)),
-            value_dim=value_dim,
-        )
+        for blocks, first_sum in zip(launches, [0, *ends], strict=False):
+            options = {**blocks.options, **inputs.options(), "KeyGradient": dq.dtype}
+            plan.launch(
+                Kernel(f"kda_backward/{blocks.name}.cuh", f"kda::{blocks.name}", **options),
+                grid=blocks.per_head * heads,
+                block=blocks.threads,
+                shared_bytes=blocks.shared_bytes,
+                gradients={
+                    "inputs": inputs.fields(),
+                    "dy": dy,
+                    "dq": dq,
+                    "dk": dk,
+                    "dv": grads.v,
+                    "dg": grads.g if inputs.has_channel_gates else grads.g[..., None],
+                    "dbeta": grads.beta,
+                    "gate_sums": gate_sums[:, first_sum:],
+                    "packing": packing,
+                    "heads": divisor(max(heads, 1)),
+                    "value_dim": value_dim,
+                },
+                **blocks.members,
+            )
     if grads.A_log and heads:
         _plan_gate_sum(plan, grads.A_log, gate_sums[1])
     if grads.dt_bias and heads:
@@ -124,7 +153,7 @@ def _plan_gradients(
 
 
 def _plan_gate_sum(plan: Plan, target: Tensor, partial: Tensor) -> None:
-    """target [H,K] or [H] = `partial` [parts, rows * H, K] summed over the rest."""
+    """target [H,K] or [H] = `partial` [rows * H, K] summed over the rest."""
     heads, key_dim = target.shape[0], partial.shape[-1]
     rows = partial.size // (heads * key_dim)
     by_channel = target if target.ndim == 2 else plan.empty((heads, key_dim), F32)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from cuspear.dtypes import BF16, F16, I32
+from cuspear.dtypes import I32
 from cuspear.kernels.divisor import divisor
-from cuspear.kernels.kda.inputs import CHUNK, KEY_RUN, STRIP, WARP, Fields, Inputs, slot_count
+from cuspear.kernels.kda.inputs import CHUNK, STRIP, WARP, Fields, Inputs, slot_count
 from cuspear.kernels.kda.schedule import (
     DEAL_THREADS,
     LAUNCH_CHUNKS,
@@ -30,13 +30,6 @@ DEALT_CHUNK = 1.25  # The most that following a schedule stretches a chunk.
 ROUTE_BYTES = 384
 FLAG_THREADS = 256
 U8 = np.dtype(np.uint8)
-
-
-def takes_chunks(inputs: Inputs) -> bool:
-    """Whether the pullback's chunked kernels take these types and sizes. Both back ends run the same ones."""
-    key_dim, value_dim = inputs.k.shape[-1], inputs.v.shape[-1]
-    fits = key_dim % KEY_RUN == value_dim % STRIP == 0 and value_dim > 0
-    return fits and inputs.v.dtype in (BF16, F16)
 
 
 def padded_keys(inputs: Inputs) -> int:

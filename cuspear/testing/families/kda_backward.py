@@ -1,14 +1,12 @@
-"""Cases for the gradients of the delta rule, on both sets of kernels."""
+"""Cases for the gradients of the delta rule."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from cuspear.dtypes import F16, F32, Array
-from cuspear.kernels.kda import CHUNKED, RECURRENT
+from cuspear.dtypes import BF16, F16, F32, Array
+from cuspear.kernels.kda.inputs import CHUNK
 from cuspear.ops.kda_backward import kda_vjp
-from cuspear.runtime.target import pinned
 from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
 from cuspear.testing.families.kda import (
     GIVEN,
@@ -22,6 +20,8 @@ from cuspear.testing.families.kda import (
 )
 
 CHUNKED_TOLERANCE, RMS_TOLERANCE = 0.02, 0.008
+# Two sequences far outlast the others, of which some fit a chunk.
+UNEVEN_PACKING = tuple(itertools.accumulate([0, 2, 40, 0, 250, 16, 17, 5, 1, 170, 9, 33, 8]))
 
 
 def pullback_call(
@@ -31,9 +31,7 @@ def pullback_call(
     return lambda: {f"d{name}": x for name, x in pullback(dy, dstate)._asdict().items() if x is not None}
 
 
-def case(problem: Problem, method: str | None = None) -> Case:
-    """On the kernels that `method` names, or on those that the plan chooses."""
-
+def case(problem: Problem) -> Case:
     def inputs(draw: Draw) -> Inputs:
         drawn = problem.inputs(draw)
         drawn["dy"] = draw.normal(drawn["v"].shape, problem.dtype)
@@ -42,26 +40,25 @@ def case(problem: Problem, method: str | None = None) -> Case:
         return drawn
 
     def run(**arrays: Array) -> Outputs:
-        with pinned(kda=method) if method else contextlib.nullcontext():
-            return pullback_call(problem, **arrays)()
+        return pullback_call(problem, **arrays)()
 
-    name = ", ".join(filter(None, [problem.name.replace("kda", "kda_vjp"), method]))
-    rounds_once = method == RECURRENT or problem.dtype == F32
+    rounds_once = problem.dtype == F32 or (problem.tokens <= CHUNK and not problem.stateful)
+    name = problem.name.replace("kda", "kda_vjp")
     return Case(name, inputs, run, None if rounds_once else CHUNKED_TOLERANCE, RMS_TOLERANCE)
 
 
 def _cases() -> Iterator[Case]:
     narrow = Problem(2, 77, 2, key_dim=64, value_dim=64, stateful=True)
     gated_deltanet = Problem(1, 240, 4, SOFTPLUS, key_heads=2, head_gates=True, packing=PACKING)
-    on_both = [
+    in_both_types = [
         Problem(2, 150, 2),
         Problem(1, 240, 2, packing=PACKING, stateful=True),
         Problem(1, 200, 2, STEEP, stateful=True),
         Problem(1, 256, 2, NO_DECAY, repeated_keys=True, stateful=True),
         gated_deltanet,
     ]
-    for problem, method in itertools.product(on_both, (CHUNKED, RECURRENT)):
-        yield case(problem, method)
+    for problem, dtype in itertools.product(in_both_types, (BF16, F32)):
+        yield case(replace(problem, dtype=dtype))
     yield case(Problem(3, 1, 2, stateful=True))
     yield case(Problem(1, 600, 2, stateful=True))
     for length in 17, 63, 65, 129:
@@ -76,7 +73,15 @@ def _cases() -> Iterator[Case]:
     yield case(Problem(1, 240, 2, value_dim=32, packing=SHORT_PACKING, stateful=True))
     yield case(replace(narrow, gate=SOFTPLUS, value_dim=128, dtype=F16))
     yield case(Problem(2, 70, 2, SOFTPLUS, key_heads=1, key_dim=21, value_dim=37, dtype=F32, stateful=True))
-    yield case(Problem(1, 19, 2, key_dim=256, value_dim=200, stateful=True), RECURRENT)
+    yield case(Problem(1, 19, 2, key_dim=256, value_dim=200, stateful=True))
+    yield case(Problem(2, 40, 2, key_dim=21, value_dim=37, stateful=True))
+    yield case(Problem(1, 560, 2, packing=UNEVEN_PACKING))
+    yield case(Problem(1, 580, 2, packing=UNEVEN_PACKING, stateful=True))
+    yield case(Problem(1, 240, 2, GIVEN, key_dim=21, value_dim=37, dtype=F32, packing=SHORT_PACKING))
+    yield case(Problem(1, 900, 1, key_dim=64, value_dim=16, packing=(0, *range(40, 600, 2), 890)))
+    yield case(Problem(5, 2, 2))
+    yield case(Problem(3, 7, 4, SOFTPLUS, key_heads=2, head_gates=True, key_dim=64, value_dim=176))
+    yield case(Problem(2, 16, 2, STEEP, key_dim=256, value_dim=80))
 
 
 def benchmark(problem: Problem) -> Benchmark:
