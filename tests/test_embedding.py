@@ -26,7 +26,7 @@ def test_the_gradient_follows_finite_differences():
     assert_differentiates(lambda: (layer(ids) * dy).sum(), [(layer.weight, grads["weight"])])
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (2, 0), (1,), (31,), (2, 129), (17001,)], ids=str)
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0), (1,), (31,), (2, 129), (17001,), (70001,)], ids=str)
 def test_any_number_of_tokens(device, shape):
     layer = cs.nn.Embedding(700, 8, device=device, rng=0)
     ids = np.asarray(np.random.default_rng(0).zipf(1.3, shape) % 700)  # A few ids are most of the tokens.
@@ -60,6 +60,20 @@ def test_an_id_on_the_gpu_that_names_no_row_gives_nan_and_no_gradient():
     y, pullback = cs.nn.Embedding(4, 8, device="cuda").vjp(put("cuda", [2, -1, 4, 2**32 + 1]))
     assert np.isnan(fetch(y)).all(axis=1).tolist() == [False, True, True, True]
     assert fetch(pullback(put("cuda", np.ones((4, 8)), BF16))[1]["weight"])[:, 0].tolist() == [0, 0, 1, 0]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("count", [255, 256, 511, 512, 2**18])
+@pytest.mark.parametrize("tokens", [8192, 40001])
+def test_the_sort_keeps_the_order_of_an_ids_tokens_at_any_number_of_digits(count, tokens):
+    """In float32, (2^24 + 1) - 2^24 is 0, but the sum is 1 unless -2^24 comes last."""
+    ids, dy = np.random.default_rng(0).integers(-2, count - 1, tokens), np.ones((tokens, 4), F32)
+    places = [5, tokens // 2, tokens - 1]
+    ids[places], dy[places] = count - 1, [[2**24], [1], [-(2**24)]]
+    pullback = cs.nn.Embedding(count, 4, dtype=F32, device="cuda").vjp(put("cuda", ids))[1]
+    wanted = np.bincount(ids[ids >= 0])
+    wanted[-1] = 0
+    assert np.array_equal(fetch(pullback(put("cuda", dy))[1]["weight"])[:, 0], wanted)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Plans for looking up rows by id, and for summing their gradients in a fixed order."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -14,9 +13,12 @@ from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 
 MAX_COUNT = 2**30  # Of tokens, of rows and of columns.
 THREADS = 256
-MERGE_WAYS = 8
+MIN_DIGIT_BITS, MAX_DIGIT_BITS = 8, 9
+ITEMS = 8  # The keys that a thread sorts.
+FEW_TILES = 8  # Up to this many, a block counts them all in less time than two more launches take.
 CHUNK = 32
-SUMMED_COLUMNS = 8  # By one thread.
+BYTES_IN_FLIGHT = 64  # For each thread that sums.
+CROWDED = 8  # From this many tokens for each row, the sums count as long.
 KEY = np.dtype(np.uint64)
 
 
@@ -60,18 +62,26 @@ def plan_embedding_backward(
         staged = staged_input(plan, x, lambda x: x.can_reshape(rows, dim) and x.vector_width() % width == 0)
         return staged.reshape(rows, dim)
 
-    runs = Runs(dim, width, SUMMED_COLUMNS // width)
-    options, chunks = {"T": dy.dtype, **runs.options(), "kChunk": CHUNK}, tokens // CHUNK
-    sums = plan.empty((chunks, dim), F32)
-    fields: dict[str, Any] = {
-        "dy": readable(dy, tokens),
-        "keys": keys,
-        "chunk_sums": sums,
-        "share": runs.share(),
-        "chunks": chunks,
-    }
-    kernel = Kernel("embedding/backward.cuh", "embedding::sum_chunks", **options)
-    plan.launch(kernel, **runs.cover(chunks), **fields)
+    # Long sums need many threads, with many rows in flight. Mostly empty ones need threads that write more.
+    columns = 4 if tokens >= CROWDED * count else 8
+    runs = Runs(dim, width, columns // width)
+    options = {"T": dy.dtype, **runs.options(), "kChunk": CHUNK, "kBytesInFlight": BYTES_IN_FLIGHT}
+    level_rows: list[int] = []
+    rows = tokens
+    while rows > 2 * CHUNK:  # Up to this many lie beside an id's whole chunks anyway.
+        level_rows.append(rows := rows // CHUNK)
+    sums = plan.empty((sum(level_rows), dim), F32)
+    fields = {"dy": readable(dy, tokens), "keys": keys, "chunk_sums": sums, "share": runs.share()}
+    for below, rows in enumerate(level_rows):
+        plan.launch(
+            Kernel("embedding/backward.cuh", "embedding::sum_chunks", **options),
+            **runs.cover(rows),
+            tokens=fields,
+            level=sums[sum(level_rows[:below]) :],
+            chunks=rows,
+            keys_in_chunk=CHUNK ** (below + 1),
+            level_below=sum(level_rows[: max(below - 1, 0)]),
+        )
     plan.launch(
         Kernel("embedding/backward.cuh", "embedding::backward", **options),
         **runs.cover(count),
@@ -80,6 +90,8 @@ def plan_embedding_backward(
         addend=readable(addend, count) if addend else Tensor.absent(2, F32),
         starts=starts,
         count=count,
+        levels=len(level_rows),
+        first_level_rows=tokens // CHUNK,
     )
 
 
@@ -93,14 +105,21 @@ def _flat(plan: Plan, ids: Tensor) -> Tensor:
 
 def _sorted_keys(plan: Plan, ids: Tensor, count: int) -> Tensor:
     """See cuda_src/embedding/sort.cuh."""
-    tokens, blocks = ids.size, ceil_div(ids.size, THREADS)
-    keys, spare = (plan.empty((tokens,), KEY) for _ in range(2))
-    kernel = Kernel("embedding/sort.cuh", "embedding::sort_runs", Id=ids.dtype, kThreads=THREADS)
-    plan.launch(kernel, grid=blocks, block=THREADS, sorted=keys, ids=ids, tokens=tokens, count=count)
-    kernel, length = Kernel("embedding/sort.cuh", "embedding::merge_runs", kWays=MERGE_WAYS), THREADS
-    while length < tokens:
-        plan.launch(
-            kernel, grid=blocks, block=THREADS, merged=spare, keys=keys, tokens=tokens, run_length=length
-        )
-        keys, spare, length = spare, keys, length * MERGE_WAYS
-    return keys
+    passes = ceil_div(max(count.bit_length(), 1), MAX_DIGIT_BITS)
+    bits = max(ceil_div(count.bit_length(), passes), MIN_DIGIT_BITS)
+    digits, tokens = 1 << bits, ids.size
+    tiles = ceil_div(tokens, ITEMS * digits)
+    counts = plan.empty((digits, tiles + 1), I32) if tiles > FEW_TILES else Tensor.absent(2, I32)
+    buffers, source = [plan.empty((tokens,), KEY) for _ in range(min(passes, 2))], ids
+    for index in range(passes):
+        options = {"Source": source.dtype, "kIsFirst": index == 0, "kDigitBits": bits, "kItems": ITEMS}
+        fields = {"source": source, "counts": counts, "tokens": tokens, "count": count, "shift": index * bits}
+        if tiles > FEW_TILES:
+            kernel = Kernel("embedding/sort.cuh", "embedding::count_digits", **options)
+            plan.launch(kernel, grid=tiles, block=digits, shared_bytes=0, **fields)
+            kernel = Kernel("embedding/sort.cuh", "embedding::add_up_tiles", kThreads=THREADS)
+            plan.launch(kernel, grid=digits, block=THREADS, counts=counts, tiles=tiles)
+        source = buffers[index % 2]
+        kernel = Kernel("embedding/sort.cuh", "embedding::place_keys", **options)
+        plan.launch(kernel, grid=tiles, block=digits, this_pass=fields, placed=source)
+    return source
