@@ -24,6 +24,17 @@ def test_the_mean_is_over_the_rows_that_count_and_the_others_are_never_used(devi
     assert (result.shape, result.dtype) == ((), F32)
 
 
+@pytest.mark.parametrize("classes", [10, 128, 129, 50257])
+def test_an_ignored_row_of_any_length_may_hold_nan(device, classes):
+    logits = np.zeros((3, classes))
+    logits[1] = np.nan
+    loss, dlogits = loss_and_gradient(put(device, logits, F32), [0, -100, classes - 1], 2)
+    wanted = np.full((3, classes), 1 / classes)
+    wanted[1], wanted[[0, 2], [0, -1]] = 0, 1 / classes - 1
+    assert loss == pytest.approx(np.log(classes))
+    assert_close(dlogits, wanted, 1e-6)
+
+
 def test_the_gradient_follows_finite_differences():
     logits, targets = draw(2, 3, 5), [[0, 4, 2], [3, 2, 2]]
     _, dlogits = loss_and_gradient(logits, targets, np.array(3.0), ignore_index=3)

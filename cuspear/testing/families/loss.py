@@ -1,4 +1,4 @@
-"""Cases for the cross-entropy, with rows that start on and off a 16-byte boundary."""
+"""Cases for the cross-entropy, with short rows, sliced rows, and rows that start off a 16-byte boundary."""
 
 from collections.abc import Callable
 
@@ -63,7 +63,13 @@ FAMILY = Family(
         _case(BF16, (2, 40, 256), I64),
         _case(BF16, (2, 7, 257), I64, shifted=True),
         _case(BF16, (259, 9001)),
-        _case(F16, (1100, 3)),
+        _case(BF16, (600, 9001)),
+        _case(BF16, (1, 300007)),
+        _case(BF16, (700, 10)),
+        _case(BF16, (70, 64)),
+        _case(BF16, (5, 16, 38), shifted=True),
+        _case(F32, (45, 127)),
+        _case(F16, (1101, 3)),
         _case(F32, (2, 3, 5, 1001)),
     ],
     [_benchmark(16384, 32768), _benchmark(8192, 50257)],
