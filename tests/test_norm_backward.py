@@ -75,7 +75,7 @@ def test_sums_over_any_number_of_rows_are_float32(device, rows):
 
 @pytest.mark.parametrize("vjp", VJPS)
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
-@pytest.mark.parametrize(("rows", "dim"), [(64, 64), (64, 768), (1100, 4096), (64, 20008)])
+@pytest.mark.parametrize(("rows", "dim"), [(64, 64), (64, 768), (1100, 4096), (64, 20008), (7, 70001)])
 def test_a_row_has_the_same_bits_in_any_batch_and_beside_nan(device, vjp, dtype, rows, dim):
     x, dy = (draw(rows, dim, dtype=dtype, seed=seed) for seed in range(2))
     x[4] = np.nan
@@ -85,6 +85,24 @@ def test_a_row_has_the_same_bits_in_any_batch_and_beside_nan(device, vjp, dtype,
         return np.stack([fetch(y), fetch(pullback(put(device, dy[part])).x)])
 
     assert np.array_equal(results(np.s_[:])[:, 5], results(np.s_[5]))
+
+
+@pytest.mark.parametrize("vjp", VJPS)
+@pytest.mark.parametrize("dim", [3, 17, 513])
+def test_an_odd_row_has_the_same_bits_at_any_place_in_its_block(device, vjp, dim):
+    x, dy = (put(device, np.tile(draw(dim, dtype=BF16, seed=seed), (601, 1))) for seed in range(2))
+    y, pullback = vjp(x)
+    for result in (fetch(y), fetch(pullback(dy).x)):
+        assert (result == result[0]).all()
+
+
+@pytest.mark.parametrize("vjp", VJPS)
+def test_the_slices_of_a_long_row_may_have_different_means(device, vjp):
+    x, dy = draw(2, 70001, dtype=F32), draw(2, 70001, dtype=F32, seed=1)
+    x, dy = x + np.linspace(0, 50, 70001, dtype=F32), dy + np.linspace(-3, 1, 70001, dtype=F32)
+    (y, pullback), (wanted, wanted_pullback) = vjp(put(device, x)), vjp(x.astype(np.float64))
+    assert_close(y, wanted, ROUNDED_ONCE[F32])
+    assert_close(pullback(put(device, dy)).x, wanted_pullback(dy).x, ROUNDED_ONCE[F32])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)

@@ -1,9 +1,9 @@
 // y = x / sqrt(mean(x^2) + eps) * weight * activation(gate), over the last axis.
 //
-// Options: those of row.cuh; the types Weight and Gate; kGated and its Activation.
+// Options: those of row.cuh; the types Weight and Gate; kHasWeight; kGated and its Activation.
 #pragma once
 #include "common/activation.cuh"
-#include "norm/row.cuh"
+#include "norm/moments.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/math.cuh"
 
@@ -13,21 +13,25 @@ template <class C>
 struct RmsArgs {
     View<const typename C::T, 4> x;
     View<const typename C::Gate, 4> gate;      // If kGated.
-    View<const typename C::Weight, 1> weight;  // Optional.
+    View<const typename C::Weight, 1> weight;  // If kHasWeight.
     View<typename C::T, 4> y;
+    View<const float, 2> moments;  // If kSliced.
     Rows rows;
     float eps;
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads) rms(const __grid_constant__ RmsArgs<C> args) {
-    constexpr int kWidth = C::kWidth;
-    const Place<C> place(args.rows);
-    ptx::wait_for_previous_launch();
-    const Row<C, typename C::T> x(place, place.row_of(args.x));
-    const Row<C, typename C::Gate> gate(place, C::kGated ? place.row_of(args.gate) : nullptr);
+struct RmsInputs {
+    Row<C, typename C::T> x;
+    Row<C, typename C::Gate> gate;
+};
 
-    const float squares = place.sum([&](int pack, int column) {
+template <class C>
+INLINE void rms_row(const RmsArgs<C>& args, const Place<C>& place, const RmsInputs<C>& inputs) {
+    constexpr int kWidth = C::kWidth;
+    const auto& x = inputs.x;
+    const auto& gate = inputs.gate;
+    const auto squares_at = [&](int pack, int column) {
         const auto values = x.at(pack, column);
         float sum = 0.f;
         UNROLLED_FOR (int i = 0; i < kWidth; i++) {
@@ -35,15 +39,17 @@ __global__ void __launch_bounds__(C::kThreads) rms(const __grid_constant__ RmsAr
             sum = fmaf(value, value, sum);
         }
         return sum;
-    });
-    const float factor = ptx::reciprocal_root(squares / args.rows.columns + args.eps);
+    };
+    const float squares =
+        C::kSliced ? Moments::load(args.moments.at(place.index)).squares : place.sum(squares_at);
+    const float factor = ptx::reciprocal_root(squares * args.rows.share + args.eps);
 
-    auto* y = place.row_of(args.y);
+    const auto y = place.writer(args.y, args.rows);
     place.for_each_pack([&](int pack, int column) {
         const auto values = x.at(pack, column);
         float results[kWidth];
         UNROLLED_FOR (int i = 0; i < kWidth; i++) results[i] = values[i] * factor;
-        if (args.weight) {
+        if constexpr (C::kHasWeight) {
             const auto weights = Pack<typename C::Weight, kWidth>::load(args.weight.data + column);
             UNROLLED_FOR (int i = 0; i < kWidth; i++) results[i] *= weights[i];
         }
@@ -51,8 +57,18 @@ __global__ void __launch_bounds__(C::kThreads) rms(const __grid_constant__ RmsAr
             const auto gates = gate.at(pack, column);
             UNROLLED_FOR (int i = 0; i < kWidth; i++) results[i] *= C::Activation::value(gates[i]);
         }
-        store_run<kWidth>(y + column, results);
+        y.store(column, results);
     });
+    y.finish();
+}
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads) rms(const __grid_constant__ RmsArgs<C> args) {
+    const auto load = [&](const Place<C>& place) {
+        return RmsInputs<C>{{place, place.row_of(args.x)},
+                            {place, C::kGated ? place.row_of(args.gate) : nullptr}};
+    };
+    for_each_row<C>(args.rows, load, [&](const auto&... row) { rms_row(args, row...); });
 }
 
 }  // namespace cuspear::norm

@@ -1,31 +1,47 @@
 // One row of an array, shared by kRowThreads neighbouring threads in packs of kWidth values.
 //
-// Each thread keeps kPacks packs in registers, so a norm can make several passes and read memory once. Only
-// with kLong does the row go on beyond those, and each pass reads the rest again. The order of a sum depends
-// on nothing but the row's length and type. See kernels/rows.py.
+// Each thread keeps kPacks packs in registers, so a norm can make several passes and read memory once. Every
+// thread has the first kWholePacks, which saves a test that costs as much as the work on a narrow pack. A row
+// may go on beyond the registers in two ways. With kLong each pass reads the rest again. With kSliced further
+// blocks take the further slices, and the sums come from moments.cuh. The order of a sum depends on nothing
+// but the row's length and type. See kernels/rows.py.
 //
-// Options: T; kWidth, kPacks and kLong; kRowThreads, and kThreads in a block.
+// Options: those of common/row_writer.cuh; kWholePacks, kLong, kSliced and kTurns.
 #pragma once
 #include "common/divisor.cuh"
 #include "common/group_sum.cuh"
 #include "common/pack.cuh"
+#include "common/row_writer.cuh"
+#include "ptx/grid.cuh"
 
 namespace cuspear::norm {
 
 // Arrays are [outer, middle, inner, column].
 struct Rows {
-    Divisor middle, inner;
+    Divisor middle, inner, slices;
     int count, columns;
+    float share;  // 1 / columns.
 };
 
 // Which row a thread works on, and which of its columns.
 template <class C>
 struct Place {
+    static constexpr int kHeld = C::kPacks * C::kRowThreads * C::kWidth;
+    int index;  // Among all rows.
     int outer, middle, inner;
     int columns;  // 0 past the last row, where threads stay for the sake of the shuffles.
+    int slice;
 
-    INLINE explicit Place(const Rows& rows, u32 block = blockIdx.x) {
-        outer = block * (C::kThreads / C::kRowThreads) + threadIdx.x / C::kRowThreads;
+    // Neighbouring blocks of the grid take the slices of one row, and count as one here.
+    static INLINE int block(const Rows& rows) {
+        return C::kSliced ? rows.slices.quotient(blockIdx.x) : blockIdx.x;
+    }
+
+    INLINE explicit Place(const Rows& rows) : Place(rows, block(rows)) {}
+
+    INLINE Place(const Rows& rows, u32 block) {
+        slice = C::kSliced ? blockIdx.x - Place::block(rows) * rows.slices.value : 0;
+        outer = index = block * (C::kThreads / C::kRowThreads) + threadIdx.x / C::kRowThreads;
         columns = u32(outer) < u32(rows.count) ? rows.columns : 0;
         inner = rows.inner.split_off(outer);
         middle = rows.middle.split_off(outer);
@@ -40,9 +56,7 @@ struct Place {
     // kPacks.
     template <class Visit>
     INLINE void for_each_pack(Visit visit) const {
-        UNROLLED_FOR (int pack = 0; pack < C::kPacks; pack++) {
-            if (column(pack) < columns) visit(pack, column(pack));
-        }
+        for_each_held_pack(visit);
         if constexpr (C::kLong) {
             for (int pack = C::kPacks; column(pack) < columns; pack++) visit(C::kPacks, column(pack));
         }
@@ -56,8 +70,21 @@ struct Place {
         return group_sum<C::kRowThreads>(total);
     }
 
-    static INLINE int column(int pack) {
-        return (pack * C::kRowThreads + threadIdx.x % C::kRowThreads) * C::kWidth;
+    template <class Visit>
+    INLINE void for_each_held_pack(Visit visit) const {
+        if (!columns) return;
+        UNROLLED_FOR (int pack = 0; pack < C::kPacks; pack++) {
+            if (pack < C::kWholePacks || column(pack) < columns) visit(pack, column(pack));
+        }
+    }
+
+    // For an array that is row-major.
+    INLINE RowWriter<C> writer(const View<typename C::T, 4>& array, const Rows& rows) const {
+        return {array.data, index, rows.count, rows.columns};
+    }
+
+    INLINE int column(int pack) const {
+        return slice * kHeld + (pack * C::kRowThreads + int(threadIdx.x % C::kRowThreads)) * C::kWidth;
     }
 };
 
@@ -69,15 +96,25 @@ struct Row {
     Values held[C::kPacks];
 
     INLINE Row(const Place<C>& place, const T* start) : start(start), held{} {
-        UNROLLED_FOR (int pack = 0; pack < C::kPacks; pack++) {
-            if (start && place.column(pack) < place.columns)
-                held[pack] = Values::load(start + place.column(pack));
-        }
+        if (start)
+            place.for_each_held_pack(
+                [&](int pack, int column) { held[pack] = Values::load(start + column); });
     }
 
     INLINE Values at(int pack, int column) const {
         return pack < C::kPacks ? held[pack] : Values::load(start + column);
     }
 };
+
+// Waits for the previous launch, and calls work(place, load(place)) for each of a group's kTurns rows. All
+// the loads come first.
+template <class C, int kTurn = 0, class Load, class Work>
+INLINE void for_each_row(const Rows& rows, Load load, Work work) {
+    const Place<C> place(rows, Place<C>::block(rows) * C::kTurns + kTurn);
+    if constexpr (kTurn == 0) ptx::wait_for_previous_launch();
+    const auto loaded = load(place);
+    if constexpr (kTurn + 1 < C::kTurns) for_each_row<C, kTurn + 1>(rows, load, work);
+    work(place, loaded);
+}
 
 }  // namespace cuspear::norm

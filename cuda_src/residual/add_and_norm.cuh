@@ -32,21 +32,24 @@ __global__ void __launch_bounds__(C::kThreads) add_and_norm(const __grid_constan
         return sums;
     };
 
+    const auto sum = place.writer(args.sum, args.rows), y = place.writer(args.y, args.rows);
     const float squares = place.sum([&](int pack, int column) {
         const Values sums = sums_at(pack, column);
-        sums.store(place.row_of(args.sum) + column);
+        sums.store(sum.row + column);
         float total = 0.f;
         UNROLLED_FOR (int i = 0; i < C::kWidth; i++) total = fmaf(sums[i], sums[i], total);
         return total;
     });
-    const float factor = ptx::reciprocal_root(squares / args.rows.columns + args.eps);
+    sum.finish();
+    const float factor = ptx::reciprocal_root(squares * args.rows.share + args.eps);
 
     place.for_each_pack([&](int pack, int column) {
         const Values sums = sums_at(pack, column), weights = Values::load(args.weight.data + column);
         float results[C::kWidth];
         UNROLLED_FOR (int i = 0; i < C::kWidth; i++) results[i] = sums[i] * factor * weights[i];
-        store_run<C::kWidth>(place.row_of(args.y) + column, results);
+        y.store(column, results);
     });
+    y.finish();
 }
 
 }  // namespace cuspear::residual

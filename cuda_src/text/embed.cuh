@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(C::kThreads) embed(const __grid_constant__ Emb
                            {place, args.positions.at(position)},
                            {place, args.offset.data},
                            is_known ? 0.f : __int_as_float(0x7fc00000)};
-    norm::standardize(place, row, 0.f, args.affine, place.row_of(args.y));
+    norm::standardize(args.rows, place, row, 0.f, args.affine, args.y);
 }
 
 }  // namespace cuspear::text

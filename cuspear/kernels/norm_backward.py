@@ -7,7 +7,8 @@ from typing import NamedTuple
 from cuspear.dtypes import F32
 from cuspear.kernels.copy import staged_output
 from cuspear.kernels.gemm.product import ACTIVATION_TYPES
-from cuspear.kernels.rows import MAX_ROW_THREADS, RowLayout
+from cuspear.kernels.norm_moments import plan_moments
+from cuspear.kernels.rows import MAX_ROW_THREADS, THREADS, RowLayout
 from cuspear.kernels.sum_rows import plan_row_sums, plan_sum_rows
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
@@ -18,7 +19,7 @@ MIN_TURNS = 2  # Rows for each group of threads once every SM has work, since ea
 REGISTERS = 65536  # Of an SM.
 # Those that a thread needs beside its part of the rows and of their sums: to run well, and to run at all.
 OTHER_REGISTERS, LEAST_OTHER_REGISTERS = 52, 28
-MAX_PACKS = 12
+WANTED_PACKS, MAX_PACKS = 12, 20  # More than the first only where that saves slicing the row.
 
 
 class _Schedule(NamedTuple):
@@ -62,18 +63,28 @@ def plan_norm_backward(
         weight = layout.readable(plan, weight) if weight else Tensor.absent(1, x.dtype)
 
         geometry, rows = layout.cover(views["x"])
-        turns = max(ceil_div(geometry["grid"], SMS * blocks_per_sm), min(geometry["grid"] // SMS, MIN_TURNS))
-        blocks = ceil_div(geometry["grid"], turns)
-        sums = {
-            name: plan.empty((blocks, columns), F32) if total else Tensor.absent(2, F32)
-            for name, total in totals.items()
-        }
+        moments = plan_moments(
+            plan,
+            layout,
+            views["x"],
+            centered=centered,
+            dy=views["dy"],
+            weight=weight,
+            gate=views["gate"] if gate else None,
+            gate_activation=gate_activation,
+        )
+        row_blocks = geometry["grid"] // layout.slices
+        most_blocks = max(SMS * blocks_per_sm // layout.slices, 1)
+        turns = max(ceil_div(row_blocks, most_blocks), min(row_blocks // SMS, MIN_TURNS))
+        blocks = ceil_div(row_blocks, turns)
+        sums = {name: _block_sums(plan, total, blocks) for name, total in totals.items()}
         kernel = Kernel(
             "norm/backward.cuh",
             "norm::backward",
             T=x.dtype,
             Weight=weight.dtype,
             Gate=(gate or x).dtype,
+            kHasWeight=weight.size > 0,
             kCentered=centered,
             kGated=gate is not None,
             Activation=ACTIVATION_TYPES[gate_activation if gate else None],
@@ -84,7 +95,7 @@ def plan_norm_backward(
         )
         plan.launch(
             kernel,
-            grid=blocks,
+            grid=blocks * layout.slices,
             block=layout.threads,
             shared_bytes=0,
             **{name: views[name] for name in ("x", "dy", "addend", "gate")},
@@ -92,12 +103,21 @@ def plan_norm_backward(
             dx=views["dx"],
             dgate=views["dgate"],
             **sums,
+            moments=moments,
             rows=rows,
+            blocks=blocks,
             turns=turns,
             eps=float(eps),
         )
-    if wanted := {name: total for name, total in totals.items() if total}:
+    if blocks > 1 and (wanted := {name: total for name, total in totals.items() if total}):
         plan_row_sums(plan, list(wanted.values()), [sums[name] for name in wanted])
+
+
+def _block_sums(plan: Plan, total: Tensor | None, blocks: int) -> Tensor:
+    """Where each block leaves its part of `total`. That of a single block is the whole."""
+    if total is None:
+        return Tensor.absent(2, F32)
+    return total[None] if blocks == 1 else plan.empty((blocks, total.size), F32)
 
 
 def _schedule(inputs: list[Tensor], sums: int) -> _Schedule:
@@ -110,12 +130,13 @@ def _schedule(inputs: list[Tensor], sums: int) -> _Schedule:
         return min(spare // (sums * layout.width + rows * loaded + 1), MAX_PACKS)
 
     count = layout.columns // layout.width
-    wanted = min(max(most_packs(512, rows=2), 3), most_packs(512, rows=1))
+    wanted = min(max(most_packs(512, rows=2), 3), most_packs(512, rows=1), WANTED_PACKS)
     row_threads = min(next_power_of_two(ceil_div(count, wanted)), MAX_ROW_THREADS)
     packs = ceil_div(count, row_threads)
-    if packs > most_packs(512, 1, LEAST_OTHER_REGISTERS):  # The rest of the row is read again in each pass.
-        packs = most_packs(512, rows=1)
     layout = replace(layout, row_threads=row_threads, packs=packs)
+    if packs > most_packs(512, 1, LEAST_OTHER_REGISTERS):
+        packs = max(most_packs(512, rows=2), 1)
+        layout = replace(layout, row_threads=THREADS, packs=packs, is_sliced=True)
     # Loading a row ahead is worth a quarter of the threads.
     for threads in (512, 384):
         if threads % layout.threads == 0 and packs <= most_packs(threads, rows=2):

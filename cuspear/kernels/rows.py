@@ -1,12 +1,13 @@
 """Sharing the rows of arrays among threads: the host's side of cuda_src/norm/row.cuh."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cuspear.dtypes import DType
 from cuspear.kernels.copy import plan_copy
 from cuspear.kernels.divisor import divisor
+from cuspear.kernels.row_writer import needs_stage
 from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
 from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 
@@ -14,7 +15,8 @@ MAX_SIDE = 2**31 - 2**14  # Rows and columns are ints, and reach to the end of t
 LEADING_AXES = 3
 THREADS = 128  # Of a block that holds several rows.
 MAX_ROW_THREADS = 512
-MAX_PACKS = 8  # That a thread holds in registers.
+ROW_REGISTERS = 32  # The most that a thread gives to its part of a row.
+SLICE_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -22,29 +24,57 @@ class RowLayout:
     """How threads share a row. It depends on the row's length and type alone, and so do the sums' bits."""
 
     columns: int
+    itemsize: int
     width: int  # Values in a pack.
     row_threads: int
     packs: int
+    is_sliced: bool = False  # Whether a row that outgrows its threads' registers goes on in further blocks.
+    turns: int = 1  # The rows of a group of threads, in a kernel that calls `for_each_row`.
 
     @classmethod
     def of(cls, columns: int, dtype: DType) -> "RowLayout":
         width = math.gcd(columns, VECTOR_BYTES // dtype.itemsize)
-        count = columns // width
-        # Two loads in flight for each thread keep memory busy; four save a wide row some barriers.
-        row_threads = min(next_power_of_two(ceil_div(count, 2 if count <= 64 else 4)), MAX_ROW_THREADS)
-        return cls(
-            columns, width, row_threads, min(next_power_of_two(ceil_div(count, row_threads)), MAX_PACKS)
-        )
+        count, pack_bytes = columns // width, width * dtype.itemsize
+        # Two vectors in flight for each thread keep memory busy; four save a wide row some barriers.
+        wanted = 2 if count <= 64 else 4
+        if pack_bytes < VECTOR_BYTES:  # It takes more of these, to keep as many bytes in flight.
+            wanted = max(2 * VECTOR_BYTES // pack_bytes, 8)
+        row_threads = min(next_power_of_two(ceil_div(count, wanted)), MAX_ROW_THREADS)
+        packs = min(ceil_div(count, row_threads), ROW_REGISTERS // ceil_div(pack_bytes, 4))
+        return cls(columns, dtype.itemsize, width, row_threads, packs)
+
+    def sliced(self) -> "RowLayout":
+        """The same row, cut into slices of a block each."""
+        packs = 4 if self.pack_bytes >= 8 else 16
+        return replace(self, row_threads=SLICE_THREADS, packs=packs, is_sliced=True)
+
+    @property
+    def pack_bytes(self) -> int:
+        return self.width * self.itemsize
+
+    @property
+    def held(self) -> int:
+        """The columns that a group of threads keeps in registers."""
+        return self.width * self.packs * self.row_threads
+
+    @property
+    def slices(self) -> int:
+        return ceil_div(self.columns, self.held) if self.is_sliced else 1
 
     @property
     def threads(self) -> int:
         return THREADS if self.row_threads <= 32 else self.row_threads
 
     def options(self) -> dict[str, Any]:
+        whole_packs = min(self.columns // (self.width * self.row_threads), self.packs)
         return {
             "kWidth": self.width,
             "kPacks": self.packs,
-            "kLong": self.width * self.packs * self.row_threads < self.columns,
+            "kWholePacks": 0 if self.is_sliced else whole_packs,
+            "kLong": self.held * self.slices < self.columns,
+            "kSliced": self.slices > 1,
+            "kStaged": needs_stage(self.pack_bytes, self.packs, self.row_threads),
+            "kTurns": self.turns,
             "kRowThreads": self.row_threads,
             "kThreads": self.threads,
         }
@@ -76,12 +106,14 @@ class RowLayout:
         count = outer * middle * inner
         if max(count, columns) > MAX_SIDE:
             raise ValueError(f"a norm takes up to {MAX_SIDE} rows and columns, got {count} and {columns}")
-        geometry = {"grid": ceil_div(count, self.threads // self.row_threads), "block": self.threads}
-        return geometry, {
+        blocks = ceil_div(count, self.threads // self.row_threads * self.turns) * self.slices
+        return {"grid": blocks, "block": self.threads}, {
             "middle": divisor(middle),
             "inner": divisor(inner),
+            "slices": divisor(self.slices),
             "count": count,
             "columns": columns,
+            "share": 1 / columns,
         }
 
 

@@ -16,6 +16,7 @@ def _case(
     weighted: bool = True,
     side_dtype: DType | None = None,
     per_head: bool = False,
+    launches: int = 1,
 ) -> Case:
     """With `per_head`, x and the gate are the two halves of each head of one array."""
 
@@ -39,11 +40,19 @@ def _case(
         "heads of a projection": per_head,
     }
     title = f"rms_norm {dtype} {'x'.join(map(str, shape))}"
-    return Case(", ".join([title, *itertools.compress(traits, traits.values())]), inputs, run, launches=1)
+    return Case(
+        ", ".join([title, *itertools.compress(traits, traits.values())]), inputs, run, launches=launches
+    )
 
 
 def _layer_case(
-    dtype: DType, shape: Shape, side_dtype: DType | None, *, mean: float = 1.0, gelu: bool = False
+    dtype: DType,
+    shape: Shape,
+    side_dtype: DType | None,
+    *,
+    mean: float = 1.0,
+    gelu: bool = False,
+    launches: int = 1,
 ) -> Case:
     """Without `side_dtype` there is no weight and no bias."""
 
@@ -57,7 +66,7 @@ def _layer_case(
     norm = layer_norm_gelu if gelu else layer_norm
     affine = "no weight" if side_dtype is None else f"{side_dtype} weight"
     title = f"{norm.__name__} {dtype} {'x'.join(map(str, shape))}, {affine}, mean {mean:g}"
-    return Case(title, inputs, lambda **arrays: {"y": norm(**arrays, eps=1e-5)}, launches=1)
+    return Case(title, inputs, lambda **arrays: {"y": norm(**arrays, eps=1e-5)}, launches=launches)
 
 
 def _benchmark(case: Case, shape: Shape, passes: int = 2) -> Benchmark:
@@ -87,13 +96,22 @@ FAMILY = Family(
         _case(BF16, (5, 2304)),
         _case(BF16, (3, 16384)),
         _case(BF16, (2, 40008), gate="silu"),
+        _case(BF16, (3, 70008), gate="silu", launches=3),
         _case(F16, (11, 200), gate="sigmoid", side_dtype=F32),
+        _case(BF16, (1003, 3)),
+        _case(BF16, (7, 11, 17), gate="silu"),
+        _case(BF16, (131, 16)),
+        _case(F16, (45, 201)),
         _case(F32, (4096,)),
         _case(F32, (70, 37), gate="silu"),
         _case(F32, (200, 1)),
         _layer_case(BF16, (3, 37, 768), BF16),
         _layer_case(BF16, (2, 40008), None),
+        _layer_case(F32, (3, 33001), F32, mean=30000.0, launches=3),
         _layer_case(F16, (9, 1536), F16, gelu=True),
+        _layer_case(BF16, (301, 10), BF16),
+        _layer_case(BF16, (7, 513), BF16),
+        _layer_case(BF16, (2, 40001), F32, launches=3),
         _layer_case(F16, (11, 200), F32),
         _layer_case(F32, (5, 4096), F32, mean=30000.0),
         _layer_case(F32, (70, 37), F32),
