@@ -39,8 +39,7 @@ struct FewRows {
         return C::kTransposedB ? ptx::lane() / 4 * kRun + c : ptx::lane() / 4 + 8 * c;
     }
 
-    // Where this lane's runs start, for k = 0. Rows beyond an edge repeat the last, and their sums are
-    // dropped.
+    // The starts of this lane's rows. Those beyond an edge repeat others, and their sums are dropped.
     const T *a[Sums::kMyRows], *b[C::kTransposedB ? 1 : C::kQuadColumns];
     i64 b_stride;
     int columns_left;  // From the quad's first on.
@@ -147,9 +146,13 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kBlocksPerSm)
     block.sums.for_each([&](int row, int c, Sum sum) { partial[warp][row][Block::place(c)] = sum; });
     __syncthreads();
 
+    // Neighbouring threads write neighbouring results. Rows beyond the edge are ignored.
+    const bool by_columns = epilogue.out.stride[2] == 1;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < epilogue.m * Block::kColumns; i += C::kWarps * kWarpSize) {
-        const int row = i / Block::kColumns, place = i % Block::kColumns;
+    for (int i = threadIdx.x; i < (by_columns ? C::kRows : epilogue.m) * Block::kColumns;
+         i += C::kWarps * kWarpSize) {
+        const int row = by_columns ? i % C::kRows : i / Block::kColumns;
+        const int place = by_columns ? i / C::kRows : i % Block::kColumns;
         const int column = job.tile_column * Block::kColumns + place;
         const auto total = [&](int half) {
             Sum sum = epilogue.start(column, half);

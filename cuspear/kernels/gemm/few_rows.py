@@ -11,13 +11,13 @@ from cuspear.runtime.plan import Plan, ceil_div, round_up
 from cuspear.runtime.tensor import VECTOR_BYTES
 
 FEW_ROWS = Tile(8, 16)  # The name under which the kernel is chosen or pinned, whatever its blocks make.
-MAX_ROWS, MAX_FP32_ROWS = 16, 4
+MAX_ROWS, MAX_FP32_ROWS = 32, 4
 
 LOAD_REGISTERS = 64  # For a lane's loads in flight.
-DATA_REGISTERS = 88  # With more for loads and sums, an SM holds 12 warps and not 16.
 STATIC_SHARED_BYTES = 48 * 1024
-MIN_PART_BYTES = 32 * 1024  # Of b, for a block.
-MIN_SPLIT_BYTES = 192 * 1024  # A block reads less than this in the time of a second launch.
+MIN_PART_BYTES = 16 * 1024  # Of b, for a block.
+MIN_SPLIT_BYTES = 192 * 1024  # A block reads this much in the time of a second launch.
+UNALIGNED_COST = 2  # To an SM, of reading such a b.
 
 
 def can_stream(product: Product) -> bool:
@@ -32,8 +32,9 @@ def streaming_tile(product: Product, sm_count: int) -> Tile:
     columns = 8 * _quad_columns(product, sm_count)
     blocks = product.batch * ceil_div(product.b.shape[-2], columns)
     block_bytes = columns * product.k * product.b.dtype.itemsize
+    cost = block_bytes * (1 if as_stored(product.b).is_vectorized() else UNALIGNED_COST)
     # The parts take the outer batch axis, so it must be free.
-    if product.a.shape[0] > 1 or blocks > 0.7 * sm_count or block_bytes < MIN_SPLIT_BYTES:
+    if product.a.shape[0] > 1 or blocks > 0.7 * sm_count or cost < MIN_SPLIT_BYTES:
         return FEW_ROWS
     return replace(FEW_ROWS, splits=min(2 * sm_count // blocks, block_bytes // MIN_PART_BYTES))
 
@@ -52,6 +53,11 @@ def _quad_columns(product: Product, sm_count: int) -> int:
         return VECTOR_BYTES // product.b.dtype.itemsize
     are_enough = product.batch * product.b.shape[-2] >= 96 * sm_count
     return 4 if _rows(product)[1] >= (2 if are_enough else 4) else 2
+
+
+def _resident_warps(data_registers: int) -> int:
+    """Those that an SM holds, with 128, 168 or 255 registers a lane, given those for its loads and sums."""
+    return 16 if data_registers <= 88 else 12 if data_registers <= 112 else 8
 
 
 def _power_of_two(least: int) -> int:
@@ -73,7 +79,7 @@ def launch(plan: Plan, product: Product, tile: Tile) -> None:
     depth = next((d for d in (4, 2) if d * run_registers <= LOAD_REGISTERS and d * quad_k <= part_k), 1)
     steps = ceil_div(part_k, depth * quad_k)
     sum_registers = lane_rows * quad_columns * (2 if product.uses_tensor_cores else 1)
-    resident = 16 if depth * run_registers + sum_registers <= DATA_REGISTERS else 12
+    resident = _resident_warps(depth * run_registers + sum_registers)
 
     # As many warps as let all blocks start at once, or as still have three steps each.
     wanted = max(resident * sm_count // blocks, min(steps // 3, 8))

@@ -12,7 +12,9 @@ from cuspear.kernels.gemm.tile import Tile, tile_counts
 from cuspear.runtime.plan import ceil_div
 from cuspear.runtime.target import HOPPER, Target
 
-MIN_STREAMED_K_BYTES = 256  # A warp's deepest step.
+# Where tiles would need no copy, they are faster than streaming beyond these.
+MAX_ROWS_IN_PLACE = 16
+MIN_STREAMED_K_BYTES = 256
 
 SMALL = Tile(16, 16)  # Like FEW_ROWS, it has a kernel of its own, for both back ends.
 
@@ -72,6 +74,8 @@ def should_stream(product: Product, target: Target) -> bool:
     b = product.b
     if product.uses_tensor_cores and not are_read_in_place(product, target):
         return True
+    if product.a.shape[-2] > MAX_ROWS_IN_PLACE:
+        return False
     if product.a.strides[-1] != 1 or product.k * b.dtype.itemsize < MIN_STREAMED_K_BYTES:
         return False
     # Of a transposed 16-bit b, blocks take so many columns that K would be split, as it is for tiles.
