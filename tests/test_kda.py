@@ -318,7 +318,7 @@ SEGMENTS = "deal chunk_scan join_segments correct_outputs"
         (Problem(1, 8, 2), "short_sequences"),
         (Problem(1, 9, 64), "chunk_scan"),
         (Problem(1, 500, 64, dtype=F32), "chunk_scan"),
-        (Problem(1, 500, 64, key_dim=99, value_dim=100), "chunk_scan"),
+        (Problem(1, 500, 64, key_dim=102, value_dim=100), "chunk_scan"),
         (Problem(1, 500, 2, key_dim=256, value_dim=512), "lower_flags chunk_scan"),
         (Problem(8, 1024, 64), "chunk_scan"),
         (Problem(9, 4096, 16), "deal chunk_scan"),
