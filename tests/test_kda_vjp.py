@@ -276,6 +276,14 @@ def test_scratch_memory_is_a_small_multiple_of_v(problem):
     )
 
 
+@pytest.mark.parametrize("packing", [(), (0, 0)])
+def test_a_state_without_tokens_has_a_plan(packing):
+    problem = Problem(1, 0, 2, stateful=True, packing=packing)
+    with dry_run(Target()) as plans:
+        case(problem).run(**drawn(problem))
+    assert "kda::chunk_scans" in [launch.unit.kernel.name for launch in plans[-1].launches]
+
+
 def test_short_sequences_add_no_states_to_the_scratch_memory():
     problem = Problem(1, 8192, 16, packing=range(0, 8193, 2))
     inputs = case(problem).inputs(UntouchedDraw())

@@ -201,9 +201,11 @@ def _choose_roles(target: Target, inputs: Inputs, count: int, scans: int, may_cu
         roles = roles.fitted(target, inputs)
         needed = scans * ceil_div(_strips(inputs), roles.scanners)
         if needed * (2 if roles.prepared_ahead else 1) <= target.sm_count:
+            if not segments:
+                return roles, 0
             unit = 1 if dealt.scanners > NARROW.scanners else NARROW_CHUNK
             in_segments = unit * time_in_segments(inputs, count, longest, dealt.scanners, blocks)
-            return (dealt, segments) if segments and in_segments < longest * roles.chunk_time else (roles, 0)
+            return (dealt, segments) if in_segments < longest * roles.chunk_time else (roles, 0)
     if inputs.cu_seqlens is not None and tokens > MAX_BLOCK_CHUNKS * CHUNK:
         return dealt, segments
     # Even sequences lose only what their last wave leaves idle.
