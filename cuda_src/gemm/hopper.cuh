@@ -19,7 +19,6 @@
 #include "gemm/staged_addend.cuh"
 #include "gemm/transposed_store.cuh"
 #include "gemm/unaligned_store.cuh"
-#include "ptx/cluster.cuh"
 #include "ptx/grid.cuh"
 
 namespace cuspear::gemm {
@@ -99,7 +98,8 @@ struct Hopper {
         return {args.b, outer, inner, first_column(job), args.epilogue.n, down()};
     }
 
-    // By the producer's warp. Returns its first job.
+    // By the producer's warp, which returns its first job. A short product's time is mostly latency, so the
+    // maps are asked for before anything else.
     INLINE Job set_up() const {
         if (ptx::lane() == 0) {
             ptx::prefetch(args.b.whole);
@@ -110,15 +110,6 @@ struct Hopper {
         loads_of_b(job).prefetch_edge_map();
         shared.ring.init(4 * kSharers);
         return job;
-    }
-
-    static INLINE void wait_for_set_up() {
-        if constexpr (kCluster == 1) {
-            ptx::named_sync(0, kThreads);
-        } else {
-            ptx::cluster_arrive();
-            ptx::cluster_wait();
-        }
     }
 
     // By one thread, given its first job.
@@ -228,30 +219,21 @@ INLINE void run_hopper(const HopperArgs<C>& args) {
     using Block = Hopper<C>;
     const Block block = {args, dynamic_shared<typename Block::Shared, C::kSharedBytes>()};
     const int warp = ptx::warp();
+    Job first = {};
+    if (warp == 0) {
+        first = block.set_up();
+    } else if (threadIdx.x == kWarpSize) {
+        if constexpr (C::kStoresByTma) ptx::prefetch(args.out);
+        if constexpr (C::kStagesAddend) ptx::prefetch(args.addend);
+    }
+    ptx::cluster_sync<Block::kCluster>();
+    ptx::wait_for_previous_launch();
+
     if (warp < 4) {
         if constexpr (C::kConsumers > 1) ptx::shrink_registers<Block::kProducerRegisters>();
-        // A short product's time is mostly latency, so the first loads wait for no other warp.
-        if (warp == 0) {
-            const Job first = block.set_up();
-            if constexpr (Block::kCluster == 1) {
-                ptx::named_arrive(0, Block::kThreads);
-            } else {
-                Block::wait_for_set_up();
-            }
-            ptx::wait_for_previous_launch();
-            if (ptx::elect_one()) block.produce(first);
-        } else {
-            if (threadIdx.x == kWarpSize) {
-                if constexpr (C::kStoresByTma) ptx::prefetch(args.out);
-                if constexpr (C::kStagesAddend) ptx::prefetch(args.addend);
-            }
-            Block::wait_for_set_up();
-            ptx::wait_for_previous_launch();
-        }
+        if (warp == 0 && ptx::elect_one()) block.produce(first);
     } else {
         if constexpr (C::kConsumers > 1) ptx::grow_registers<Block::kConsumerRegisters>();
-        Block::wait_for_set_up();
-        ptx::wait_for_previous_launch();
         block.consume(warp - 4);
     }
     // No block may exit while its neighbour can still arrive at its barriers.
