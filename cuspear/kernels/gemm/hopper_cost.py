@@ -1,7 +1,7 @@
 """A model of the Hopper kernel's time, in clocks. Its constants are fitted to timings on an H100.
 
 Work of varying length plans at every call. So what does not depend on the sizes is tabulated once for each
-kind of product, and the rest is worked out for all tiles at once.
+kind of product, the rest is worked out for all tiles at once, and the choice is kept for sizes close by.
 """
 
 import functools
@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cuspear.dtypes import Array
-from cuspear.kernels.gemm.hopper_tiles import HOPPER_TILES, Kind, Operand, kind_of, suits
+from cuspear.kernels.gemm.hopper_tiles import HOPPER_TILES, TILE_UNIT, Kind, Operand, kind_of, suits
 from cuspear.kernels.gemm.layout import SECTOR_BYTES
 from cuspear.kernels.gemm.product import Product
 from cuspear.kernels.gemm.tile import STEP_BYTES, Tile, step_count
+from cuspear.runtime.plan import round_up
 
 MAX_SPLITS = 64
 SPLIT_FILLS = (0.0, 0.5, 1.0)  # K is tried whole, and in as many parts as occupy these shares of the SMs.
@@ -66,26 +67,46 @@ class _Rates(NamedTuple):
     start: Array
 
 
+class _Sizes(NamedTuple):
+    """Rounded up as far as changes no tile's count, so that lengths close together share their choice."""
+
+    batch: int
+    m: int
+    n: int
+    steps: int
+    can_split: bool
+
+
 def cheapest_hopper_tile(product: Product, sm_count: int) -> tuple[float, Tile, int]:
     """The least of `costed_hopper_tiles`."""
-    tiles, clocks, splits = _costs(product, sm_count)
-    best = clocks.argmin()
-    return float(clocks[best]), tiles[best // len(SPLIT_FILLS)], int(splits[best])
+    return _cheapest(kind_of(product), _sizes(product), sm_count)
 
 
 def costed_hopper_tiles(product: Product, sm_count: int) -> list[tuple[float, Tile, int]]:
     """Each tile that suits the product, between its clocks and the split of K that gives them."""
-    tiles, clocks, splits = _costs(product, sm_count)
+    tiles, clocks, splits = _costs(kind_of(product), _sizes(product), sm_count)
     best = clocks.reshape(len(tiles), -1).argmin(axis=1) + len(SPLIT_FILLS) * np.arange(len(tiles))
     return [(float(clocks[i]), tile, int(splits[i])) for tile, i in zip(tiles, best, strict=True)]
 
 
-def _costs(product: Product, sm_count: int) -> tuple[list[Tile], Array, Array]:
+def _sizes(product: Product) -> _Sizes:
+    m, n = round_up(product.a.shape[-2], TILE_UNIT), round_up(product.b.shape[-2], TILE_UNIT)
+    can_split = product.a.shape[0] == 1  # The parts take the outer batch axis, so it must be free.
+    return _Sizes(product.batch, m, n, step_count(product), can_split)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _cheapest(kind: Kind, sizes: _Sizes, sm_count: int) -> tuple[float, Tile, int]:
+    tiles, clocks, splits = _costs(kind, sizes, sm_count)
+    best = clocks.argmin()
+    return float(clocks[best]), tiles[best // len(SPLIT_FILLS)], int(splits[best])
+
+
+def _costs(kind: Kind, sizes: _Sizes, sm_count: int) -> tuple[list[Tile], Array, Array]:
     """The tiles, and for each at each of SPLIT_FILLS its clocks and its number of parts."""
-    # The parts take the outer batch axis, so it must be free.
-    tiles, rates = _table(kind_of(product), sm_count, product.a.shape[0] == 1)
-    m, n, batch = float(product.a.shape[-2]), float(product.b.shape[-2]), float(product.batch)
-    all_steps, sums = float(step_count(product)), batch * m * n
+    tiles, rates = _table(kind, sm_count, sizes.can_split)
+    batch, m, n, all_steps, _ = map(float, sizes)
+    sums = batch * m * n
 
     rows, columns = np.ceil(m / rates.down), np.ceil(n / rates.across)
     unsplit = batch * rows * columns
@@ -102,8 +123,8 @@ def _costs(product: Product, sm_count: int) -> tuple[list[Tile], Array, Array]:
 
     l2 = batch * all_steps * (m * columns * rates.a_row + n * rows * rates.b_row)
     l2 *= 1.0 + rates.drift * later
-    reading = batch * (m + n) * product.k * product.a.dtype.itemsize / (MEMORY_RATE * sm_count)
-    writing = product.out.size * product.out.dtype.itemsize / (MEMORY_RATE * sm_count)
+    reading = batch * (m + n) * all_steps * STEP_BYTES / (MEMORY_RATE * sm_count)
+    writing = sums * kind.out_bytes / (1 + kind.gated) / (MEMORY_RATE * sm_count)
     memory = reading + writing * later
 
     # These overlap, but not perfectly, so they take a little more than the longest: their 4-norm.

@@ -21,9 +21,10 @@ HOPPER_TILES = (
     # Pairs read less from L2, which is the limit when rows do not start on its lines.
     *(Tile(m, n, cluster=2) for m, n in ((128, 256), (192, 192))),
     *(Tile(128, n, take_turns=True, cluster=2) for n in (192, 160, 128)),
-    *(Tile(m, n, across=2) for m, n in ((256, 160), (192, 176), (128, 64))),
+    *(Tile(m, n, across=2) for m, n in ((256, 160), (192, 176), (192, 96), (128, 64))),
     Tile(128, 80, across=2, swapped=True),
 )
+TILE_UNIT = 16  # Divides all of their sides.
 LEAST_STAGES = 4
 
 
