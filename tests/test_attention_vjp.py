@@ -319,6 +319,18 @@ def test_dq_has_copies_only_where_blocks_would_wait_long(heads, length, has_chai
     assert (max(buffer.size for buffer in buffers) > 2 * np.prod(shape)) == has_chains
 
 
+@pytest.mark.parametrize("backend", [HOPPER, PORTABLE])
+@pytest.mark.parametrize("length", [20, 60, 600])
+@both_precisions
+@both_orders
+def test_every_head_dim_fits_shared_memory(backend, length, dtype, deterministic):
+    target = Target(backend=backend)
+    for dim in range(16, 257, 16):
+        with dry_run(target) as plans:
+            gradients([np.empty((1, 1, length, dim), dtype)] * 4, deterministic=deterministic)
+        assert max(launch.shared_bytes for launch in plans[-1].launches) <= target.shared_bytes
+
+
 def test_long_sequences_are_found_among_thousands_of_short_ones(place):
     lengths = np.ones(3000, I32)
     lengths[[0, 1023, 1024, 2050, 2999]] = 65, 129, 70, 300, 66

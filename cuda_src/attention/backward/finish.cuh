@@ -24,7 +24,7 @@ struct FinishArgs {
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kRows / kStripRows * kWarpSize)
+__global__ void __launch_bounds__(C::kRows / kStripRows * kWarpSize, 4)
     finish(const __grid_constant__ FinishArgs<C> args) {
     constexpr int kSlices = C::kDim / C::kChannels, kBatch = kSlices > 1 ? 4 : 1;
     ptx::wait_for_previous_launch();

@@ -9,6 +9,7 @@
 #pragma once
 #include "attention/backward/query_adder.cuh"
 #include "attention/backward/sweep.cuh"
+#include "ptx/barrier.cuh"
 #include "ptx/grid.cuh"
 
 namespace cuspear::attention::backward {
@@ -26,6 +27,7 @@ struct Paired {
     static constexpr int kStrips = Block::kStrips, kPairs = Block::kRowWarps, kEach = C::kColumns / 2;
     struct PlainShared : Block::Shared {
         alignas(16) float p[kPairs][kStrips][kEach * kWarpSize];
+        ptx::Barrier has_p[kPairs];  // Each thread of the pair's first warp arrives.
     };
     struct AddingShared : PlainShared {
         QueryAdder<C, Block> adder;
@@ -42,6 +44,7 @@ struct Paired {
     typename Block::Sums sums;
 
     INLINE void run() {
+        if (threadIdx.x < kPairs) shared.has_p[threadIdx.x].init(kWarpSize);
         if constexpr (C::kHoldsRows) block.hold_rows(held_rows, operand);
         block.template for_each_step<!C::kHoldsRows>([&](int number, int stage) {
             if (operand == 1) add_dq(number, stage);  // It would otherwise wait for p.
@@ -82,12 +85,12 @@ struct Paired {
             x = ptx::exp2(fmaf(x, args.sweep.rate, query.offset));
         });
         for_each_four(s, [](float* own, float* handed) { store_run<4>(handed, own); });
-        ptx::named_arrive(1 + pair, 2 * kWarpSize);
+        shared.has_p[pair].arrive();
     }
 
     INLINE void find_ds(Scores& dp, int stage) {
         for_each_query(dp, stage, [](float& x, const Statistics& query) { x -= query.delta; });
-        ptx::named_sync(1 + pair, 2 * kWarpSize);
+        shared.has_p[pair].wait(stage);
         for_each_four(dp, [](float* own, float* handed) {
             float p[4];
             load_run<4>(p, handed);

@@ -12,7 +12,9 @@
 
 namespace cuspear::attention::backward {
 
-constexpr float kLargestHalfLse = 256.f;  // For 16-bit types. With float, the rounding always shows.
+// Up to this, its rounding is far below that of 16-bit weights, or like that of float scores.
+template <class T>
+constexpr float kLargestLse = kIsHalf<T> ? 256.f : 16.f;
 
 template <class C>
 struct PrepareArgs {
@@ -64,7 +66,8 @@ INLINE void find_peaks(Statistics (&queries)[2], const Block& block) {
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::kWarps* kWarpSize) prepare(const __grid_constant__ PrepareArgs<C> args) {
+__global__ void __launch_bounds__(C::kWarps* kWarpSize, kIsHalf<typename C::T> ? 0 : 2)
+    prepare(const __grid_constant__ PrepareArgs<C> args) {
     using Block = Sweep<C, 1, 1>;
     static_assert(Block::kStrips == 1 && !C::kIsKeySide);
     ptx::wait_for_previous_launch();
@@ -82,7 +85,7 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize) prepare(const __grid_con
     }
 
     Statistics queries[2] = {};
-    bool needs_peaks = !kIsHalf<typename C::T>;
+    bool needs_peaks = false;
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         const int token = job.offset + block.row(0, r);
         const float lse = *args.lse.at(job.batch, job.head, token);
@@ -90,7 +93,7 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize) prepare(const __grid_con
             quad_dot<C::kDim>(args.out.at(job.batch, job.head, token),
                               args.sweep.rows.valued.at(job.batch, job.head, token), args.sweep.dim);
         queries[r].offset = lse * -1.4426950408889634f;
-        needs_peaks |= fabsf(lse) > kLargestHalfLse;
+        needs_peaks |= fabsf(lse) > kLargestLse<typename C::T>;
     }
     if (__syncthreads_or(needs_peaks)) find_peaks(queries, block);
 

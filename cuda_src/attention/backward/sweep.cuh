@@ -117,7 +117,11 @@ struct Sweep {
 
     // sums += weights times the columns' operand.
     INLINE void add_weighted(Sums& sums, Scores& weights, int operand, int stage) const {
-        Products().add_values(sums, weights, shared.columns[stage][operand]);
+        if constexpr (kIsHalf<T>) {
+            Products().add_values(sums, weights, shared.columns[stage][operand]);
+        } else {
+            Products().add_values(sums, weights, shared.columns[stage][operand], args.dim);
+        }
     }
 
     // Turns the dot products of operand 0 into scores. Hidden pairs get -infinity.
@@ -131,7 +135,7 @@ struct Sweep {
         }
     }
 
-    // On the key side: whether any of the step's queries has one, which is rare with 16-bit types.
+    // On the key side: whether any of the step's queries has one, which is rare.
     INLINE bool columns_have_peaks(int stage) const {
         bool has = false;
         UNROLLED_FOR (int first = 0; first < C::kColumns; first += kWarpSize)

@@ -1,6 +1,7 @@
 """Plans for the gradients of flash attention. Tensors are [batch, head, token, channel]."""
 
 import contextlib
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ FEW_KEYS = (
     512  # For queries that meet no more, clearing and rounding the sums of dq costs more than order does.
 )
 FINISH_BLOCKS = 8  # For each SM, to keep memory busy. With fewer, the strips are cut into slices.
+BARRIER_BYTES = 1024  # With the padding up to the next tile.
 NO_SUMS = Tensor.absent(5, F32)
 
 
@@ -80,7 +82,6 @@ def plan_backward(
             staged_input(plan, y, Tensor.is_vectorized),
             lse,
             dout,
-            plan.empty((*q.shape[:3], STATISTICS), F32),
             packing_fields(plan, cu_seqlens, q.shape[0], q.shape[2]),
             scale,
         )
@@ -121,7 +122,6 @@ class _Backward:
     y: Tensor
     lse: Tensor
     dout: Tensor
-    statistics: Tensor
     packing: dict[str, Any]  # Of the queries.
     scale: float
     first_tiles: Tensor | None = None  # If short sequences are left out.
@@ -157,6 +157,10 @@ class _Backward:
             gradients |= own
         self._finish(gradients)
 
+    @functools.cached_property
+    def statistics(self) -> Tensor:
+        return self.plan.empty((*self.dout.shape[:3], STATISTICS), F32)
+
     @property
     def keys_met(self) -> int:
         return self._side(PREPARE_TILE, is_key_side=False).columns_met
@@ -169,7 +173,8 @@ class _Backward:
         return Side(self.call, self.packing, tile, is_key_side, self.first_tiles)
 
     def _side_for(self, found: str) -> Side:
-        tile = one_side_tile(found, self.dout.dtype, self._dim, self.plan.target.backend)
+        tokens = None if self.call.cu_seqlens else max(self.call.q.shape[2], self.call.k.shape[2])
+        tile = one_side_tile(found, self.dout.dtype, self._dim, self.plan.target.backend, tokens)
         return self._side(tile, is_key_side=found != "q").scheduled(self.plan.target.sm_count)
 
     @property
@@ -239,7 +244,7 @@ class _Backward:
             side,
             {role: found.get(role, self._no_gradient)._asdict() for role in ("d_scored", "d_valued", "dq")},
             shared_rows=(1 if tile.holds_rows else 2) * tile.rows + 4 * tile.columns,
-            extra_bytes=tile.rows * tile.columns * score_bytes,
+            extra_bytes=tile.rows * tile.columns * score_bytes + tile.is_paired * BARRIER_BYTES,
             kAddsQueries="dq" in found,
             kHoldsRows=tile.holds_rows,
         )

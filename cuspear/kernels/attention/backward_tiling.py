@@ -45,8 +45,14 @@ HALF_TILES = {
     },
 }
 FLOAT_TILES = {
-    "kv": {64: Tile(64, 32), 128: Tile(64, 16, warps=8, is_paired=True), 256: Tile(32, 8, is_paired=True)},
+    "kv": {64: Tile(64, 32), 128: Tile(32, 16, is_paired=True), 256: Tile(32, 8, is_paired=True)},
     "q": {64: Tile(64, 32), 128: Tile(64, 16), 256: Tile(32, 8, warps=2)},
+}
+# Hopper has the shared memory for more rows, which share each tile of columns.
+HOPPER_FLOAT_TILES = {
+    "kv": FLOAT_TILES["kv"]
+    | {128: Tile(64, 32, warps=8, is_paired=True), 256: Tile(64, 16, warps=8, is_paired=True)},
+    "q": FLOAT_TILES["q"] | {128: Tile(128, 32, warps=8), 256: Tile(64, 16)},
 }
 
 
@@ -55,10 +61,17 @@ def hopper_tile(dim: int) -> Tile:
     return Tile(128, 2 * 64 * 64 // round_up(dim, 64), warps=12)
 
 
-def one_side_tile(found: str, dtype: DType, dim: int, backend: str) -> Tile:
+def one_side_tile(found: str, dtype: DType, dim: int, backend: str, tokens: int | None) -> Tile:
+    """`tokens` are those of the longer side, if the host knows them."""
+    if (
+        tokens is not None and tokens <= 2 * STRIP_ROWS and found != "qkv"
+    ):  # Larger tiles would be mostly empty.
+        is_paired = found == "kv"
+        return Tile(STRIP_ROWS, STRIP_ROWS, 1 + is_paired, holds_rows=dtype != F32, is_paired=is_paired)
     if backend == HOPPER and dtype != F32 and dim > LARGEST_JOINT_DIM:
         if found == "kv":
             return Tile(64, 64, warps=8, uses_wgmma=True, is_paired=True)
         return Tile(128, 64 if dim <= 192 else 48, warps=8, uses_wgmma=True)  # Shared memory takes no more.
-    tiles = (FLOAT_TILES if dtype == F32 else HALF_TILES)[found]
+    float_tiles = HOPPER_FLOAT_TILES if backend == HOPPER else FLOAT_TILES
+    tiles = (float_tiles if dtype == F32 else HALF_TILES)[found]
     return next(tile for most, tile in tiles.items() if most >= dim)

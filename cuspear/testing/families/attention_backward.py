@@ -70,7 +70,7 @@ def _tile_edges() -> Iterator[Case]:
     for dim in (24, 37, 80, 96):
         yield _case((1, 2, 1, 150, 600, dim), is_causal=True)
     yield _case((1, 4, 2, 260, 260, 128), F16, is_causal=True)
-    for dim in (37, 256):
+    for dim in (37, 128, 256):
         yield _case((1, 2, 2, 130, 130, dim), F32, is_causal=True)
 
 
@@ -127,6 +127,11 @@ def _short(dim: int) -> Iterator[Case]:
         yield _case(size, packing=bounds, is_causal=unused > 0, deterministic=True)
 
 
+def _short_by_sides() -> Iterator[Case]:
+    for dtype, dim in ((F32, 64), (F32, 256), (BF16, 256)):
+        yield _case((3, 4, 2, 19, 32, dim), dtype, is_causal=True)
+
+
 def _scores() -> Iterator[Case]:
     size = (2, 4, 2, 150, 210, 64)
     for scale in (0.0, -0.1):
@@ -136,6 +141,8 @@ def _scores() -> Iterator[Case]:
     yield _case(size, mask=(BF16, (4, 150, 210)), is_causal=True, layout="bthd")
     for dim in (128, 256):
         yield _case((*size[:5], dim), mask=(BF16, (150, 210)), deterministic=True)
+    for spread in (3.0, 5.0):  # The largest lse is just small enough to give the weights, and then is not.
+        yield _case((1, 2, 2, 150, int(40 * spread), 64), F32, spread=spread)
     yield _case(size, F32, mask=(F32, (150, 210)), scale=-0.1)
     yield _case((1, 2, 2, 410, 410, 64), mask=(BOOL, (410, 410)), packing=PACKING)
 
@@ -170,6 +177,7 @@ FAMILY = Family(
         *_unordered(128),
         *_short(64),
         *_short(128),
+        *_short_by_sides(),
         *_scores(),
         _joined_case(),
     ],
