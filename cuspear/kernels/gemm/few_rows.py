@@ -81,8 +81,8 @@ def launch(plan: Plan, product: Product, tile: Tile) -> None:
     sum_registers = lane_rows * quad_columns * (2 if product.uses_tensor_cores else 1)
     resident = _resident_warps(depth * run_registers + sum_registers)
 
-    # As many warps as let all blocks start at once, or as still have three steps each.
-    wanted = max(resident * sm_count // blocks, min(steps // 3, 8))
+    # As many warps as let all blocks start at once, or as have three steps each with two blocks on an SM.
+    wanted = max(resident * sm_count // blocks, min(steps // 3, resident // 2))
     most = min(
         wanted, _power_of_two(steps), resident, STATIC_SHARED_BYTES // (4 * rows * (8 * quad_columns + 1))
     )

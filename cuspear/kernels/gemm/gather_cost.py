@@ -1,7 +1,7 @@
 """When a tf32 or int8 b is gathered along N and not copied, and the clocks of Hopper's tiles for that."""
 
 from cuspear.kernels.gemm.product import Product, as_stored, without_repeats
-from cuspear.kernels.gemm.tile import STEP_BYTES, Tile, step_count
+from cuspear.kernels.gemm.tile import STEP_BYTES, Tile, soft_max, step_count
 from cuspear.runtime.plan import ceil_div
 from cuspear.runtime.target import HOPPER, Target
 from cuspear.runtime.tensor_map import can_map
@@ -11,7 +11,7 @@ MAX_SPLITS = 64
 MAX_PORTABLE_ROWS = 2048  # With mma.sync, gathering costs a tenth more, and beyond this a copy costs less.
 
 # Fitted to an H100. Rates are in bytes a clock, for each SM.
-INTAKE_RATE = 52
+INTAKE_RATE = 56
 MEMORY_RATE = 12
 STORE_RATE = 17
 TILE_OVERHEAD = 1000
@@ -31,11 +31,11 @@ def costed_gather_tiles(product: Product, sm_count: int) -> list[tuple[float, Ti
 
     def clocks(tile: Tile, jobs: int, splits: int) -> float:
         rows = min(tile.m, m)
-        step = max(4 * tile.m, (rows + tile.n) * STEP_BYTES / INTAKE_RATE)
+        step = soft_max(4 * tile.m, (rows + tile.n) * STEP_BYTES / INTAKE_RATE)
         epilogue = TILE_OVERHEAD + 4 * rows * tile.n / STORE_RATE
         busy = ceil_div(jobs * splits, sm_count) * (ceil_div(steps, splits) * step + epilogue)
         finishing = SECOND_LAUNCH + 4 * splits * batch * m * n / (INTAKE_RATE * sm_count)
-        return max(busy, reading + epilogue) + finishing * (splits > 1) + tile.m
+        return soft_max(busy, reading + epilogue) + finishing * (splits > 1)
 
     costed = []
     for tile in GATHER_TILES:

@@ -1,11 +1,12 @@
 """The two GEMM kernels that give each job a block, on mma.sync and in true float32: tiles and launches."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from cuspear.kernels.gemm.layout import SECTOR_BYTES
 from cuspear.kernels.gemm.product import Product, as_stored, is_transposed
-from cuspear.kernels.gemm.tile import FP32_STEP, STEP_BYTES, Tile, schedule_fields, tile_options
+from cuspear.kernels.gemm.tile import FP32_STEP, STEP_BYTES, Tile, schedule_fields, tile_counts, tile_options
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan
 from cuspear.runtime.tensor import Tensor
@@ -22,12 +23,17 @@ class Block:
     step_clocks: int  # What a step of K takes of a full SM, measured on an H100.
     lone_step_clocks: int  # And when no other block hides its waits.
     thread_tile: tuple[int, int] = (0, 0)  # In float32, a thread's rows and columns.
+    spare_stages: int = 0  # More that fit in a block's shared memory.
+
+    def ring(self, jobs: int, sm_count: int) -> int:
+        """The stages. A block that has an SM to itself needs more, to keep as many bytes in flight."""
+        return self.stages + self.spare_stages * (jobs <= sm_count)
 
 
 MMA_BLOCKS = {
     (128, 128): Block(3, 2, 860, 1090),
     (64, 128): Block(4, 2, 560, 645),
-    (64, 64): Block(4, 3, 370, 390),
+    (64, 64): Block(4, 3, 370, 390, spare_stages=2),
 }
 FP32_BLOCKS = {
     (128, 128): Block(3, 2, 2580, 4700, (8, 16)),
@@ -43,13 +49,14 @@ FP32_TILES = tuple(Tile(m, n) for m, n in FP32_BLOCKS)
 
 
 def mma(plan: Plan, product: Product, tile: Tile) -> None:
-    block = MMA_BLOCKS[tile.m, tile.n]
-    shared_bytes = block.stages * (tile.m + tile.n) * STEP_BYTES
+    jobs = product.batch * tile.splits * math.prod(tile_counts(tile, product))
+    stages = MMA_BLOCKS[tile.m, tile.n].ring(jobs, plan.target.sm_count)
+    shared_bytes = stages * (tile.m + tile.n) * STEP_BYTES
     a, b = as_stored(product.a), as_stored(product.b)
     kernel = Kernel(
         "gemm/portable.cuh",
         "gemm::portable",
-        **_options(product, tile, block, shared_bytes),
+        **_options(product, tile, stages, shared_bytes),
         kSplitsSectorsA=a.strides[-2] * a.dtype.itemsize % SECTOR_BYTES != 0,
         kSplitsSectorsB=b.strides[-2] * b.dtype.itemsize % SECTOR_BYTES != 0,
     )
@@ -63,7 +70,7 @@ def fp32(plan: Plan, product: Product, tile: Tile) -> None:
     kernel = Kernel(
         "gemm/fp32.cuh",
         "gemm::fp32",
-        **_options(product, tile, block, shared_bytes),
+        **_options(product, tile, block.stages, shared_bytes),
         kBlocksPerSm=block.per_sm,
         kRows=rows,
         kSums=sums,
@@ -80,8 +87,8 @@ def _is_packed(operand: Tensor, rows: int) -> bool:
     return operand.strides[-1] == 1
 
 
-def _options(product: Product, tile: Tile, block: Block, shared_bytes: int) -> dict[str, Any]:
-    sizes = {"kStages": block.stages, "kSharedBytes": shared_bytes}
+def _options(product: Product, tile: Tile, stages: int, shared_bytes: int) -> dict[str, Any]:
+    sizes = {"kStages": stages, "kSharedBytes": shared_bytes}
     return tile_options(product, tile, most_run=4) | sizes
 
 

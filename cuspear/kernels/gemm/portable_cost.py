@@ -4,7 +4,7 @@ import math
 
 from cuspear.kernels.gemm.portable import FP32_BLOCKS, MMA_BLOCKS, Block
 from cuspear.kernels.gemm.product import Product
-from cuspear.kernels.gemm.tile import Tile, step_count, tile_counts
+from cuspear.kernels.gemm.tile import Tile, soft_max, step_count, tile_counts
 from cuspear.runtime.plan import ceil_div
 
 MEMORY_BYTES_PER_CLOCK = 12.2  # For each SM, when all read at once.
@@ -62,21 +62,16 @@ class _Cost:
         return {ceil_div(self._steps, ceil_div(self._steps, count)) for count in counts}  # No part is empty.
 
     def clocks(self, tile_size: int, tiles: int, block: Block, splits: int) -> float:
-        steps = ceil_div(self._steps, splits)
+        steps, stages = ceil_div(self._steps, splits), block.ring(tiles * splits, self._sm_count)
         epilogue = tile_size * (self._per_part_sum if splits > 1 else self._per_result)
 
         def wave(blocks: int) -> float:
             """Blocks that share an SM take turns at its arithmetic, and wait for memory together."""
             arithmetic = max(blocks * block.step_clocks, block.lone_step_clocks)
-            step = _soft_max(arithmetic, LATENCY_CLOCKS / (block.stages - 1))
+            step = soft_max(arithmetic, LATENCY_CLOCKS / (stages - 1))
             return LATENCY_CLOCKS + steps * step + blocks * epilogue
 
         waves, rest = divmod(ceil_div(tiles * splits, self._sm_count), block.per_sm)
         busy = (waves * wave(block.per_sm) if waves else 0) + (wave(rest) if rest else 0)
-        total = _soft_max(busy, self._reading + epilogue)
+        total = soft_max(busy, self._reading + epilogue)
         return total + SECOND_LAUNCH_CLOCKS + splits * self._part if splits > 1 else total
-
-
-def _soft_max(first: float, second: float) -> float:
-    """The time of two things that overlap, but not perfectly."""
-    return float((first**4 + second**4) ** 0.25)

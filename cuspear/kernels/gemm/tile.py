@@ -82,3 +82,8 @@ def tile_options(product: Product, tile: Tile, most_run: int) -> dict[str, Any]:
         "kTransposedB": is_transposed(product.b),
         **product.epilogue_options(most_run),
     }
+
+
+def soft_max(first: float, second: float) -> float:
+    """The time of two things that overlap, but not perfectly."""
+    return float((first**4 + second**4) ** 0.25)

@@ -78,8 +78,8 @@ def should_stream(product: Product, target: Target) -> bool:
         return False
     if product.a.strides[-1] != 1 or product.k * b.dtype.itemsize < MIN_STREAMED_K_BYTES:
         return False
-    # Of a transposed 16-bit b, blocks take so many columns that K would be split, as it is for tiles.
-    return not (is_transposed(b) and b.dtype.itemsize == 2)
+    # Of a transposed 16-bit b, blocks take so many columns that K is split as soon as for Hopper's tiles.
+    return not (target.backend == HOPPER and is_transposed(b) and b.dtype.itemsize == 2)
 
 
 def _cheapest_tile(product: Product, target: Target) -> tuple[float, Tile, int]:

@@ -178,6 +178,7 @@ def _cases() -> Iterator[Case]:
     for tile in PORTABLE_TILES:  # Several rounds of the ring, with every edge inside a 16-byte copy.
         yield with_tile(product_case((203, 141, 1003), F16, "tn"), tile)
         yield with_tile(_linear_case((203, 141, 1003), BF16, "gelu", gated=True, residual=True), tile)
+    yield with_tile(product_case((650, 1000, 1000)), Tile(64, 64))  # Enough blocks to share the SMs.
     for tile in FP32_TILES:  # Each way of copying an operand: along K, in runs of 4 and singly.
         yield with_tile(product_case((300, 264, 70), F32), tile)
         yield with_tile(product_case((132, 77, 53), F32, "tn"), tile)
