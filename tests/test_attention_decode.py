@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuspear as cs
-from cuspear.dtypes import BF16
+from cuspear.dtypes import BF16, F32
 from cuspear.ops.dispatch import dry_run
 from cuspear.runtime.target import HOPPER, PORTABLE, Target
 
@@ -36,6 +36,28 @@ def test_decoding_fits_shared_memory(backend, dim):
     target = Target(backend=backend)
     for batch in (1, 64):
         assert launches(target, batch, 8, 4096, dim)[0].shared_bytes <= target.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "mask_dtype"),
+    [(BF16, 128, bool), (BF16, 128, BF16), (BF16, 100, None), (F32, 64, F32)],
+    ids=str,
+)
+def test_masks_odd_rows_and_float32_decode_without_a_copy(dtype, dim, mask_dtype):
+    q, k = np.empty((8, 32, 1, dim), dtype), np.empty((8, 8, 2001, dim), dtype)
+    mask = None if mask_dtype is None else np.empty((8, 1, 1, 2001), mask_dtype)
+    with dry_run(Target()) as plans:
+        cs.flash_attention(q, k, k, mask=mask)
+    (launch,) = plans[0].launches
+    assert launch.unit.kernel.name.startswith("attention::decode")
+
+
+@pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])
+def test_decoding_in_float32_fits_shared_memory(dim):
+    target, q, k = Target(backend=PORTABLE), np.empty((64, 8, 1, dim), F32), np.empty((64, 8, 512, dim), F32)
+    with dry_run(target) as plans:
+        cs.flash_attention(q, k, k)
+    assert plans[0].launches[0].shared_bytes <= target.shared_bytes
 
 
 @pytest.mark.cuda

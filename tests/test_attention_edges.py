@@ -74,6 +74,20 @@ def test_any_view_of_a_mask_is_read(place, layout):
     assert_near(out, formula(*arrays, mask=mask)[0])
 
 
+@pytest.mark.parametrize("queries", [1, 130])
+def test_float32_keeps_the_bits_that_tf32_drops(place, queries):
+    fine = 1 + 2.0**-12 + 2.0**-19
+    q, k, v = (
+        along_first([fine] * queries, dtype=F32),
+        np.zeros((1, 1, 70, DIM), F32),
+        filled([fine] * 70, dtype=F32),
+    )
+    k[..., 0, 0] = 32 * fine  # It outweighs the rest entirely.
+    out, lse = cs.flash_attention(*map(place.put, (q, k, v)), scale=1, return_lse=True)
+    np.testing.assert_allclose(fetch(out), fine, rtol=2.0**-22)
+    np.testing.assert_allclose(fetch(lse), 32 * fine**2, rtol=2.0**-21)
+
+
 @every_rung
 @pytest.mark.parametrize("shape", [(1, 2, 90, DIM), (2, 1, 90, DIM), (2, 2, 1, DIM), (2, 2, 90, 1)], ids=str)
 def test_broadcast_views_are_read(place, attention, shape):

@@ -5,10 +5,10 @@
 // then joined in a fixed order: first within each block, and then in the block that owns the row, row %
 // kCluster. That costs a third of what a launch of combine.cuh does.
 //
-// Options: those of problem.cuh; kWarps, kCluster, kStages, kHoldsQueries, kSharedBytes.
+// Options: those of problem.cuh and operand_tile.cuh; kWarps, kCluster, kStages, kHoldsQueries, kSharedBytes.
 #pragma once
 #include "attention/operand_tile.cuh"
-#include "attention/warp_products.cuh"
+#include "attention/split_products.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/grid.cuh"
 
@@ -16,7 +16,7 @@ namespace cuspear::attention {
 
 template <class C>
 struct DecodeArgs {
-    View<const typename C::T, 4> q, k, v;  // [batch, head, token, channel], with 16-byte aligned rows.
+    View<const typename C::T, 4> q, k, v;  // [batch, head, token, channel]
     Problem<C> problem;
     Divisor repeats;  // Of each tile: splits x heads x batch.
 };
@@ -72,10 +72,10 @@ struct Decode {
             const int first = job.first_key + step * C::kKeys, keys = job.keys - first,
                       dim = args.problem.dim;
             const T* source = cache.at(job.key_batch, job.key_head, job.key_offset + first);
-            if (keys >= C::kKeys && dim == KeyTile::kPanels * KeyTile::kPanelColumns) {
-                tile.template copy_async<kWarpSize, true>(source, cache.stride[2], keys, dim);
+            if (is_whole<C>(keys, dim)) {
+                load_keys<kWarpSize, C, true>(tile, source, cache.stride[2], keys, dim);
             } else {
-                tile.template copy_async<kWarpSize>(source, cache.stride[2], keys, dim);
+                load_keys<kWarpSize, C, false>(tile, source, cache.stride[2], keys, dim);
             }
         }
         ptx::commit_copies();
@@ -92,8 +92,8 @@ struct Decode {
             load(mine.v[stage], args.v, turn + stage * kTurns);
         }
         if constexpr (C::kCluster > 1) expect_owned_rows();
-        Strip<C> strips[] = {Strip<C>(args.problem, job, 0, nullptr)};
-        TensorCoreProducts<C, 1> products;
+        Strip<C> strips[] = {Strip<C>(args.problem, job, 0, nullptr, turn, kTurns)};
+        ForwardProducts<C, 1> products;
         ptx::wait_for_copies<2 * C::kStages - 2>();
         __syncthreads();
         products.begin(shared.q, 0);
@@ -205,7 +205,7 @@ struct Decode {
 };
 
 template <class C>
-__global__ void __launch_bounds__(Decode<C>::kThreads) decode(const __grid_constant__ DecodeArgs<C> args) {
+__global__ void __launch_bounds__(Decode<C>::kThreads, 1) decode(const __grid_constant__ DecodeArgs<C> args) {
     static_assert(C::kCluster == 1);
     Decode<C>::run(args);
 }

@@ -2,29 +2,33 @@
 // card, and short sequences. cp.async keeps kStages - 1 key tiles ahead. With one stage, which leaves room
 // for larger tiles, k and v take turns instead: each arrives during the other's product.
 //
-// Options: those of problem.cuh; kWarps, kStages, kHoldsQueries, kSharedBytes.
+// Options: those of problem.cuh and operand_tile.cuh; kWarps, kStages, kHoldsQueries, kSharedBytes.
 #pragma once
 #include "attention/operand_tile.cuh"
-#include "attention/warp_products.cuh"
+#include "attention/split_products.cuh"
 #include "ptx/grid.cuh"
 
 namespace cuspear::attention {
 
 template <class C>
 struct PortableArgs {
-    View<const typename C::T, 4> q, k, v;  // [batch, head, token, channel], with 16-byte aligned rows.
+    View<const typename C::T, 4> q, k, v;  // [batch, head, token, channel]
     Problem<C> problem;
     // Blocks take the tiles of a band of heads from the last to the first. Under a causal mask that is the
     // longest first, so that the short ones fill the gaps at the end.
     Divisor band, tiles;
-    int repeats;  // Of each tile: splits x heads x batch.
+    int repeats;  // Of each tile: splits x runs of heads x batch.
+    int run;      // Key heads that a block takes in turn. It is 1 unless kIsTiny.
 };
 
 template <class C>
 struct Portable {
     using T = typename C::T;
     static constexpr int kThreads = C::kWarps * kWarpSize, kStrips = C::kRows / (16 * C::kWarps);
-    using Products = Either<kIsHalf<T>, TensorCoreProducts<C, kStrips>, FloatProducts<C, kStrips>>;
+    // For sequences of a few tokens, where the time is that of the instructions around the products.
+    static constexpr bool kIsTiny = C::kRows == 16 && C::kKeys == 16;
+    static constexpr int kLeastResident = kIsHalf<T> ? 0 : 1;  // With 0, ptxas may spill to fit more blocks.
+    using Products = ForwardProducts<C, kStrips>;
     using KeyTile = OperandTile<C, C::kKeys>;
     struct Shared {
         OperandTile<C, C::kRows> q;
@@ -33,7 +37,7 @@ struct Portable {
 
     const PortableArgs<C>& args;
     Shared& shared;
-    const Job job;
+    Job job;
 
     // Keys past the sequence's end become zeros.
     template <bool kLoadsKeys = true, bool kLoadsValues = true>
@@ -43,14 +47,14 @@ struct Portable {
         const auto copy = [&](auto whole) {
             const int token = job.key_offset + first;
             if constexpr (kLoadsKeys)
-                shared.k[stage].template copy_async<kThreads, whole>(
-                    args.k.at(job.key_batch, job.key_head, token), args.k.stride[2], keys, dim);
+                load_keys<kThreads, C, whole>(shared.k[stage], args.k.at(job.key_batch, job.key_head, token),
+                                              args.k.stride[2], keys, dim);
             if constexpr (kLoadsValues)
-                shared.v[stage].template copy_async<kThreads, whole>(
-                    args.v.at(job.key_batch, job.key_head, token), args.v.stride[2], keys, dim);
+                load_keys<kThreads, C, whole>(shared.v[stage], args.v.at(job.key_batch, job.key_head, token),
+                                              args.v.stride[2], keys, dim);
         };
         if (step < job.steps) {
-            if (keys >= C::kKeys && dim == KeyTile::kPanels * KeyTile::kPanelColumns) {
+            if (is_whole<C>(keys, dim)) {
                 copy(Flag<true>{});
             } else {
                 copy(Flag<false>{});
@@ -69,10 +73,10 @@ struct Portable {
     INLINE void attend(Strip<C> (&strips)[kStrips], int first_row) const {
         constexpr bool kAlternates = C::kStages == 1;
         Products products;
-        if constexpr (kAlternates) load<true, false>(0, 0);
+        if constexpr (kAlternates) load(0, 0);
 #pragma unroll 1
         for (int step = 0; step < C::kStages - 1; step++) load(step, step);
-        load_queries<kThreads>(shared.q, args.q, args.problem, job);
+        load_queries<kThreads>(shared.q, args.q, args.problem, job, kIsTiny ? job.rows : C::kRows);
         ptx::commit_copies();
         sync();
         products.begin(shared.q, first_row);
@@ -81,7 +85,7 @@ struct Portable {
         for (int step = 0, stage = 0; step < job.steps;
              step++, stage = stage + 1 == C::kStages ? 0 : stage + 1) {
             if constexpr (kAlternates) {
-                load<false, true>(step, 0);
+                if (step > 0) load<false, true>(step, 0);
             } else {
                 load(step + C::kStages - 1, stage == 0 ? C::kStages - 1 : stage - 1);
             }
@@ -116,7 +120,7 @@ struct Portable {
 };
 
 template <class C>
-__global__ void __launch_bounds__(Portable<C>::kThreads)
+__global__ void __launch_bounds__(Portable<C>::kThreads, Portable<C>::kLeastResident)
     portable(const __grid_constant__ PortableArgs<C> args) {
     using Block = Portable<C>;
     static_assert(Block::kStrips == 1 || Block::kStrips == 2);
@@ -125,11 +129,16 @@ __global__ void __launch_bounds__(Portable<C>::kThreads)
     rest = rest * args.band.value + in_band;
     ptx::wait_for_previous_launch();
     if (rest >= args.repeats) return;
-    const Block block = {args,
-                         dynamic_shared<typename Block::Shared, C::kSharedBytes - Strip<C>::kScratchBytes>(),
-                         args.problem.template job<true>(tile, rest)};
+    Block block = {args, dynamic_shared<typename Block::Shared, C::kSharedBytes - Strip<C>::kScratchBytes>(),
+                   args.problem.template job<true>(tile, Block::kIsTiny ? rest * args.run : rest)};
     if (block.job.rows <= 0) return;
-    if constexpr (Block::kStrips == 1) {
+    if constexpr (Block::kIsTiny) {
+#pragma unroll 1
+        for (int i = 0; i < args.run; i++) {
+            block.template run<0>();
+            block.job.first_head += args.problem.packed_heads.value, block.job.key_head++;
+        }
+    } else if constexpr (Block::kStrips == 1) {
         block.template run<0>();
     } else {
         block.template run<0, 1>();

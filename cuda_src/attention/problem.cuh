@@ -96,7 +96,7 @@ struct Problem {
             job.key_offset = job.query_offset;
             job.key_batch = job.batch;
         }
-        job.first_key = visible(job, 0).begin;
+        job.first_key = visible(job, 0).begin & -kKeyAlignment<typename C::Score>;
         job.steps = steps_to_last_key(job, C::kRows - 1);
         if constexpr (C::kSplit) {
             const int share = splits.quotient(job.steps + splits.value - 1);

@@ -34,6 +34,10 @@ struct Key {
 template <class Score, int kKeys>
 constexpr int kKeysPerStep = kKeys;
 
+// A job's first key is rounded down to a multiple of this.
+template <class Score>
+constexpr int kKeyAlignment = 1;
+
 template <class Function>
 struct PlainRow : Function {
     INLINE void start_tile(int) {}

@@ -1,6 +1,7 @@
 // A warp's 16 rows of a job: all of flash attention but the two products and the loads, for every kernel.
 // Scores and outputs are laid out as accumulators (see ptx/mma.cuh), so a thread has two rows.
 #pragma once
+#include "attention/mask_scores.cuh"
 #include "attention/sam_scores.cuh"
 #include "attention/softmax.cuh"
 #include "ptx/address.cuh"
@@ -32,18 +33,24 @@ struct Strip {
     const Problem<C>& problem;
     const Job& job;
     const int first_row;     // In the tile.
+    const int stride;        // From one of this warp's tiles of keys to its next.
     const Keys seen_by_all;  // A tile within these needs no mask.
     StripScores<C> scores;
     Softmax<!kIsHalf<T>> softmax;
     float o[C::kDim / 2] = {};
 
-    INLINE Strip(const Problem<C>& problem, const Job& job, int first_row, void* scratch)
+    // The warp takes the job's steps `turn`, `turn + turns` and so on.
+    INLINE Strip(const Problem<C>& problem, const Job& job, int first_row, void* scratch, int turn = 0,
+                 int turns = 1)
         : problem(problem),
           job(job),
           first_row(first_row),
+          stride(turns * Problem<C>::kStep),
           seen_by_all{problem.visible(job, first_row + 15).begin, problem.visible(job, first_row).end},
           scores(problem.score, job, {problem.query(job, row(0)), problem.query(job, row(1))},
-                 static_cast<float*>(scratch) + first_row / 16 * StripScores<C>::kScratchFloats) {}
+                 static_cast<float*>(scratch) + first_row / 16 * StripScores<C>::kScratchFloats) {
+        if (turn < job.steps) scores.fetch(job.first_key + turn * Problem<C>::kStep);
+    }
 
     // Turns a tile of dot products into softmax weights. Call `rescale` before they are used.
     INLINE void weigh(float (&s)[kScores], int first_key) {
@@ -79,6 +86,7 @@ struct Strip {
     INLINE void store() const {
         if (first_row >= job.rows) return;
         UNROLLED_FOR (int r = 0; r < 2; r++) {
+            if (C::kRows == 16 && r == 1 && job.rows <= 8) break;
             const Query query = problem.query(job, row(r));
             const bool exists = row(r) < job.rows;
             const float factor = finish_row(problem, job, query, softmax.peak[r], softmax.total(r),
@@ -93,6 +101,7 @@ struct Strip {
 
     INLINE void make_scores(float (&s)[kScores], int first_key, Keys unmasked) {
         scores.apply(s, first_key);
+        scores.fetch(first_key + stride);
         if (first_key >= unmasked.begin && first_key + C::kKeys <= unmasked.end) return;
         UNROLLED_FOR (int r = 0; r < 2; r++) {
             const Keys keys = problem.visible(job, row(r));

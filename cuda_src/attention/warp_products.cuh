@@ -1,5 +1,5 @@
 // The two products of attention for a warp's kStrips strips, from tiles in shared memory:
-// s = q k' and o += s v. 16-bit types use mma.sync. float uses multiply-adds, in the same layout.
+// s = q k' and o += s v. These are for 16-bit types; split_products.cuh has those for float.
 #pragma once
 #include "attention/strip.cuh"
 #include "common/shared_tile.cuh"
@@ -67,62 +67,6 @@ struct TensorCoreProducts {
     static INLINE void multiply(float* d, const u32 (&a)[4], const u32 (&b)[4]) {
         ptx::mma<T>(d, a, b[0], b[1]);
         ptx::mma<T>(d + 4, a, b[2], b[3]);
-    }
-};
-
-template <class C, int kStrips = 1>
-struct FloatProducts {
-    using Scores = float[kStrips][C::kKeys / 2];
-    static constexpr int kRows = 2 * kStrips;  // Of a thread.
-
-    template <class Tile>
-    INLINE void begin(const Tile&, int) {}
-
-    template <class QueryTile, class KeyTile>
-    INLINE void scores(Scores& s, QueryTile& q, int first_row, KeyTile& k) {
-#pragma unroll 2
-        for (int channel = 0; channel < C::kDim; channel += 4) {
-            float query[kRows][4], key[4];
-            UNROLLED_FOR (int r = 0; r < kRows; r++)
-                load_run<4>(query[r], at(q, first_row + 8 * r, ptx::lane() / 4, channel));
-            UNROLLED_FOR (int j = 0; j < C::kKeys / 4; j++) {
-                load_run<4>(key, at(k, j / 2 * 8, ptx::lane() % 4 * 2 + j % 2, channel));
-                UNROLLED_FOR (int r = 0; r < kRows; r++) {
-                    float& dot = s[r / 2][j / 2 * 4 + r % 2 * 2 + j % 2];
-                    UNROLLED_FOR (int c = 0; c < 4; c++) dot = fmaf(query[r][c], key[c], dot);
-                }
-            }
-        }
-    }
-
-    template <class Tile>
-    INLINE void add_values(Strip<C> (&strips)[kStrips], const Scores& s, Tile& v) {
-#pragma unroll 1
-        for (int owner = 0; owner < 4; owner++) {  // The lane of the quad that holds these weights.
-            UNROLLED_FOR (int j = 0; j < C::kKeys / 4; j++) {
-                float weight[kRows], value[2];
-                UNROLLED_FOR (int r = 0; r < kRows; r++)
-                    weight[r] = __shfl_sync(kWholeWarp, s[r / 2][j / 2 * 4 + r % 2 * 2 + j % 2], owner, 4);
-                UNROLLED_FOR (int channel = 0; channel < C::kDim; channel += 8) {
-                    constexpr int kPanel = Tile::kPanelColumns;
-                    const float* in_first_panel =
-                        at(v, j / 2 * 8, 2 * owner + j % 2, channel % kPanel + ptx::lane() % 4 * 2);
-                    load_run<2>(value, in_first_panel +
-                                           channel / kPanel * (sizeof(v) / Tile::kPanels / sizeof(float)));
-                    UNROLLED_FOR (int i = 0; i < 2 * kRows; i++) {
-                        float& o = strips[i / 4].o[channel / 2 + i % 4];
-                        o = fmaf(weight[i / 2], value[i % 2], o);
-                    }
-                }
-            }
-        }
-    }
-
-  private:
-    // The swizzle repeats every 8 rows, so `eights`, a multiple of 8, can become an immediate offset.
-    template <class Tile>
-    static INLINE const float* at(Tile& tile, int eights, int row, int column) {
-        return tile.at(row, column) + eights * Tile::kPanelColumns;
     }
 };
 

@@ -16,19 +16,23 @@ CLUSTERED_SHARE = 0.85
 SATURATING_SHARE = 0.25  # Of the SMs, which between them can read as fast as memory delivers.
 JOIN_BYTES = 192 * 1024  # One SM reads so much in the time that a launch of combine.cuh adds.
 
-# Each warp has 16 KB of the cache on its way. More only lengthens the tail.
+# By the bytes of a row. Each block has 64 KB of the cache on its way. More only lengthens the tail.
 TILES = {
-    64: Tile(DECODE, ROWS, 32, holds_queries=True),
-    128: Tile(DECODE, ROWS, 16, holds_queries=True),
-    256: Tile(DECODE, ROWS, 16, stages=1),
+    128: Tile(DECODE, ROWS, 32, holds_queries=True),
+    256: Tile(DECODE, ROWS, 16, holds_queries=True),
+    512: Tile(DECODE, ROWS, 16, stages=1),
+    1024: Tile(DECODE, ROWS, 16, warps=2, stages=1),
 }
 
 
 def choose_tile(work: Workload, target: Target) -> Tile | None:
-    """None for work that does not suit the kernel. Its warps skip tiles, so a score cannot load ahead."""
-    if work.dtype == F32 or work.queries * work.group > ROWS or work.score_registers:
+    """None for work that does not suit the kernel."""
+    if work.queries * work.group > ROWS:
         return None
-    tile = replace(flash_tiling.for_dim(TILES, work), packed_heads=work.group)
+    tile = replace(
+        next(tile for most, tile in TILES.items() if most >= work.dim * work.dtype.itemsize),
+        packed_heads=work.group,
+    )
     jobs = work.tiles(tile)
     if work.keys <= tile.keys * tile.stages:
         return replace(tile, warps=1)

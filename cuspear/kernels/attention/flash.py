@@ -1,7 +1,7 @@
 """Plans for flash attention. Tensors are [batch, head, token, channel], whatever their order in memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cuspear.dtypes import F32
 from cuspear.kernels.attention import decode_tiling, flash_parts, flash_tiling
@@ -12,10 +12,15 @@ from cuspear.kernels.copy import index_argument, staged_input, staged_output
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.packing import packing_fields
 from cuspear.runtime.plan import Plan, ceil_div
-from cuspear.runtime.tensor import Tensor
+from cuspear.runtime.target import Target
+from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 
 MAX_TOKENS = 2**29  # A position, plus or minus a window's side, fits an int.
+MIN_COPY_BYTES = 4  # Of cp.async.
 FEW_QUERIES = 16  # Reading their keys takes far longer than reading their mask.
+# Rows of a mask at odd addresses take a quarter longer. On so many scores that is the time of copying an
+# entry, and of the copy's launch.
+USES_TO_ALIGN, SCORES_PER_LAUNCH = 8, 2**24
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Attention:
             sequences = max(self.cu_seqlens.size - 1, 1)
             queries = ceil_div(queries, sequences)
             keys = keys if self.kv_lengths else queries
+        alignments = (x.vector_width() * x.dtype.itemsize for x in (self.k, self.v))
         return Workload(
             self.q.dtype,
             flash_tiling.padded_dim(dim),
@@ -50,6 +56,7 @@ class Attention:
             is_packed=bool(self.cu_seqlens),
             is_windowed=self.mask.most_keys < keys,
             score_registers=self.score.registers,
+            alignment=min((n for n in alignments if n >= MIN_COPY_BYTES), default=VECTOR_BYTES),
         )
 
     @property
@@ -76,23 +83,33 @@ def plan_flash(
 ) -> None:
     if layout == "bthd":
         q, k, v, out = (x.swapaxes(1, 2) for x in (q, k, v, out))
+    visible = flash_parts.window_mask(*window)
+    call = Attention(q, k, v, visible, flash_parts.scaled(scale), cu_seqlens, kv_lengths)
     if mask:
-        starts_even = window[0] is None and (kv_lengths is not None or cu_seqlens is None)
-        score = _mask_score(plan, mask.broadcast_to((*q.shape[:3], k.shape[2])), scale, starts_even)
-    else:
-        score = flash_parts.scaled(scale)
-    plan_attention(
-        plan, out, lse, Attention(q, k, v, flash_parts.window_mask(*window), score, cu_seqlens, kv_lengths)
-    )
+        call = replace(call, score=_mask_score(plan, call, mask, scale))
+    plan_attention(plan, out, lse, call)
 
 
-def _mask_score(plan: Plan, mask: Tensor, scale: float, starts_even: bool) -> Score:
-    """`starts_even` says that every tile of keys does. Then aligning the mask's rows repays a copy of it."""
-    if not starts_even or mask.size == 0 or mask.strides[3] == 0 or mask.shape[2] <= FEW_QUERIES:
+def _mask_score(plan: Plan, call: Attention, mask: Tensor, scale: float) -> Score:
+    """A copy of the mask makes its rows contiguous and even, where that is repaid."""
+    mask = mask.broadcast_to((*call.q.shape[:3], call.k.shape[2]))
+    if mask.size == 0 or mask.strides[3] == 0 or (mask.strides[3] != 1 and mask.shape[2] <= FEW_QUERIES):
         return flash_parts.masked(mask, scale)
     distinct = mask[tuple(slice(None if step else 1) for step in mask.strides)]
-    paired = staged_input(plan, distinct, lambda x: x.vector_width() % 2 == x.shape[3] % 2 == 0)
+    scores = math.prod(mask.shape[:3]) * min(mask.shape[3], call.mask.most_keys)
+    may_be_odd = bool(call.cu_seqlens) or scores < USES_TO_ALIGN * distinct.size + SCORES_PER_LAUNCH
+    paired = staged_input(
+        plan, distinct, lambda x: x.strides[3] == 1 and (may_be_odd or x.vector_width() > 1)
+    )
     return flash_parts.paired_mask(paired.broadcast_to(mask.shape), scale)
+
+
+def choose_tile(work: Workload, target: Target) -> Tile:
+    return (
+        flash_tiling.tiny_tile(work, target)
+        or decode_tiling.choose_tile(work, target)
+        or flash_tiling.choose_tile(work, target)
+    )
 
 
 def plan_attention(
@@ -102,7 +119,7 @@ def plan_attention(
     if out.size == 0:
         return
     work = call.workload()
-    tile = tile or decode_tiling.choose_tile(work, plan.target) or flash_tiling.choose_tile(work, plan.target)
+    tile = tile or choose_tile(work, plan.target)
     longest = max(call.q.shape[2] * tile.packed_heads, call.k.shape[2])
     if longest > MAX_TOKENS:
         raise ValueError(f"flash attention takes up to {MAX_TOKENS} tokens in a batch row, got {longest}")

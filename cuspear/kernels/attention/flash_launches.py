@@ -5,11 +5,11 @@ from typing import Any
 
 from cuspear.kernels.attention import decode_tiling, flash_tiling
 from cuspear.kernels.attention.flash_tiling import Tile, Workload
-from cuspear.kernels.copy import staged_input
+from cuspear.kernels.copy import plan_copy, staged_input
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.tiles import WARPGROUP, panel_map
 from cuspear.runtime.kernel import Kernel
-from cuspear.runtime.plan import Plan, ceil_div
+from cuspear.runtime.plan import Plan, ceil_div, round_up
 from cuspear.runtime.target import HOPPER, PORTABLE
 from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import TensorMap, can_map
@@ -78,7 +78,7 @@ def _launch_hopper(plan: Plan, jobs: Jobs) -> None:
     shared_bytes = flash_tiling.shared_bytes(tile, work, query_stages)
     mirrored = flash_tiling.is_mirrored(tile, work, plan.target)
     shares_per_head = ceil_div(jobs.tiles, 2) if mirrored else jobs.tiles
-    q, k, v = (staged_input(plan, x, can_map) for x in jobs.operands.values())
+    q, k, v = (_mappable(plan, x) for x in jobs.operands.values())
     plan.launch(
         jobs.kernel("hopper", kQueryStages=query_stages, kSharedBytes=shared_bytes),
         grid=min(shares_per_head * jobs.repeats, plan.target.sm_count),
@@ -98,20 +98,26 @@ def _launch_hopper(plan: Plan, jobs: Jobs) -> None:
 def _launch_portable(plan: Plan, jobs: Jobs) -> None:
     tile = jobs.tile
     shared_bytes = flash_tiling.shared_bytes(tile, jobs.work)
-    bands = ceil_div(jobs.repeats, flash_tiling.band_heads(jobs.work, jobs.tiles, plan.target))
-    band = ceil_div(jobs.repeats, bands)
+    repeats = jobs.repeats // tile.run
+    bands = ceil_div(repeats, flash_tiling.band_heads(jobs.work, jobs.tiles, plan.target))
+    band = ceil_div(repeats, bands)
     plan.launch(
         jobs.kernel(
-            "portable", kWarps=tile.warps, kHoldsQueries=tile.holds_queries, kSharedBytes=shared_bytes
+            "portable",
+            kCopyBytes=jobs.work.copy_bytes,
+            kWarps=tile.warps,
+            kHoldsQueries=tile.holds_queries,
+            kSharedBytes=shared_bytes,
         ),
         grid=bands * jobs.tiles * band,
         block=32 * tile.warps,
         shared_bytes=shared_bytes,
-        **_vectorized(plan, jobs),
+        **_aligned(plan, jobs),
         problem=jobs.problem,
         band=divisor(band),
         tiles=divisor(jobs.tiles),
-        repeats=jobs.repeats,
+        repeats=repeats,
+        run=tile.run,
     )
 
 
@@ -122,6 +128,7 @@ def _launch_decode(plan: Plan, jobs: Jobs) -> None:
         jobs.kernel(
             "decode_in_clusters" if tile.cluster > 1 else "decode",
             kWarps=tile.warps,
+            kCopyBytes=jobs.work.copy_bytes,
             kCluster=tile.cluster,
             kHoldsQueries=tile.holds_queries,
             kSharedBytes=shared_bytes,
@@ -129,11 +136,23 @@ def _launch_decode(plan: Plan, jobs: Jobs) -> None:
         grid=jobs.tiles * jobs.repeats * tile.cluster,
         block=32 * tile.warps,
         shared_bytes=shared_bytes,
-        **_vectorized(plan, jobs),
+        **_aligned(plan, jobs),
         problem=jobs.problem,
         repeats=divisor(jobs.repeats),
     )
 
 
-def _vectorized(plan: Plan, jobs: Jobs) -> dict[str, Any]:
-    return {name: staged_input(plan, x, Tensor.is_vectorized) for name, x in jobs.operands.items()}
+def _mappable(plan: Plan, x: Tensor) -> Tensor:
+    """`x` if TMA can read it, else a copy whose rows start on cache lines, which TMA reads fastest."""
+    if can_map(x):
+        return x
+    staged = plan.empty((*x.shape[:3], round_up(x.shape[3], 64)), x.dtype)[..., : x.shape[3]]
+    plan_copy(plan, staged, x)
+    return staged
+
+
+def _aligned(plan: Plan, jobs: Jobs) -> dict[str, Any]:
+    width = jobs.work.copy_bytes // jobs.work.dtype.itemsize
+    return {
+        name: staged_input(plan, x, lambda x: x.vector_width() >= width) for name, x in jobs.operands.items()
+    }

@@ -50,6 +50,6 @@ def masked(mask: Tensor, scale: float) -> Score:
 
 
 def paired_mask(mask: Tensor, scale: float) -> Score:
-    """The same, read two entries at a time. Every tile of keys must start at an even one."""
+    """The same, read two entries at a time. Its rows must be contiguous."""
     name = f"attention::PairedMask<{cuda_type(mask.dtype)}>"
     return Score(name, {"mask": mask, "scale": scale}, registers=1.0 if mask.dtype == F32 else 0.5)

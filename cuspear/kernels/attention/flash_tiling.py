@@ -7,6 +7,7 @@ from typing import TypeVar
 from cuspear.dtypes import F32, DType
 from cuspear.runtime.plan import ceil_div, round_up
 from cuspear.runtime.target import HOPPER, PORTABLE, Target
+from cuspear.runtime.tensor import VECTOR_BYTES
 
 PADDED_DIMS = (32, 64, 80, 96, 128, 192, 256)
 SM_SHARED_BYTES = 226 * 1024  # Of an H100, less what each block reserves.
@@ -16,6 +17,8 @@ MAX_SPLITS = 128
 JOB_KEYS = 128  # A Hopper job takes as long to start and end as for so many keys.
 BARRIER_BYTES = 1024
 SPARE_REGISTERS = 180  # Of a consumer's 232, beside addresses and the like.
+MAX_RUN = 4  # Heads that a tiny block takes. More gain nothing.
+RUNS_PER_SM = 32  # Twice as many tiny blocks as an SM holds.
 MAX_RESIDENT = 4  # Portable blocks on an SM that splitting aims for.
 
 Choice = TypeVar("Choice")
@@ -30,6 +33,7 @@ class Tile:
     stages: int = 2
     packed_heads: int = 1  # See cuda_src/attention/problem.cuh.
     splits: int = 1
+    run: int = 1  # TINY_TILE only: key heads that a block takes in turn.
     cluster: int = 1  # Decode only: blocks that share a job.
     scratch_bytes: int = 0  # Of shared memory for each row, which the score uses.
     holds_queries: bool = False  # In registers, which Hopper never does.
@@ -45,6 +49,7 @@ HOPPER_TILES = {
         Tile(HOPPER, 128, 128, stages=3, cost=1.19),
         Tile(HOPPER, 128, 112, stages=3, cost=1.21),
     ),
+    80: (Tile(HOPPER, 192, 96, stages=3), Tile(HOPPER, 128, 128, cost=1.15)),
     128: (Tile(HOPPER, 128, 128),),
     192: (Tile(HOPPER, 128, 96),),
     256: (Tile(HOPPER, 128, 80),),
@@ -56,7 +61,7 @@ PORTABLE_TILES = {
     192: Tile(PORTABLE, 64, 64, stages=1, holds_queries=True),
     256: Tile(PORTABLE, 64, 64, stages=1),
 }
-# One strip for each warp: for few rows, or to leave registers to a score.
+# One strip for each warp: for few rows, or to leave registers to a score or to narrow copies.
 SHORT_TILES = {
     96: Tile(PORTABLE, 64, 64, holds_queries=True),
     128: Tile(PORTABLE, 64, 64),
@@ -67,10 +72,12 @@ SENTENCE_TILES = {
     32: Tile(PORTABLE, 16, 32, warps=1, holds_queries=True),
     128: Tile(PORTABLE, 32, 32, warps=2, holds_queries=True),
 }
+TINY_TILE = Tile(PORTABLE, 16, 16, warps=1, stages=1)
 # The first of a pair has more rows for each read of the keys, and is taken if it fills the card.
 FLOAT_TILES = {
-    64: (Tile(PORTABLE, 128, 64), Tile(PORTABLE, 64, 32)),
-    128: (Tile(PORTABLE, 128, 32, stages=1), Tile(PORTABLE, 64, 64, stages=1)),
+    64: (Tile(PORTABLE, 128, 64, stages=1), Tile(PORTABLE, 64, 32)),
+    96: (Tile(PORTABLE, 128, 32, stages=1), Tile(PORTABLE, 64, 32)),
+    128: (Tile(PORTABLE, 64, 32),),
     256: (Tile(PORTABLE, 64, 16, stages=1), Tile(PORTABLE, 32, 16, warps=2)),
 }
 
@@ -90,6 +97,14 @@ class Workload:
     is_packed: bool = False
     is_windowed: bool = False  # No query sees all the keys.
     score_registers: float = 0.0  # That the score holds, for each score of a thread.
+    # Of the rows of k and v, in bytes. An array that must be copied anyway has no say.
+    alignment: int = VECTOR_BYTES
+
+    @property
+    def copy_bytes(self) -> int:
+        """Of each cp.async. Narrow ones are slower, but beat an aligned copy of keys that few tiles read."""
+        has_few_rows = self.queries * self.group <= (384 if self.dim <= 128 else 128)
+        return self.alignment if has_few_rows else VECTOR_BYTES
 
     def row_bytes(self, tile: Tile) -> int:
         """Of a row of q, k or v in shared memory."""
@@ -136,10 +151,20 @@ def band_heads(work: Workload, tiles: int, target: Target) -> int:
     return ceil_div(8 * target.sm_count, tiles) if work.is_triangular else 1
 
 
+def tiny_tile(work: Workload, target: Target) -> Tile | None:
+    """For sequences of a few tokens, else None."""
+    if max(work.queries, work.keys) > (48 if work.dtype == F32 else 32 if work.is_packed else 16):
+        return None
+    tile = replace(TINY_TILE, packed_heads=work.group)
+    longest = min(MAX_RUN, max(work.tiles(tile) // (RUNS_PER_SM * target.sm_count), 1))
+    return replace(tile, run=max(n for n in range(1, longest + 1) if work.heads // work.group % n == 0))
+
+
 def unsplit_tile(work: Workload, target: Target) -> Tile:
     # Hopper's loads can pack only a number of heads that divides the tile.
     has_few_rows = work.queries * math.gcd(work.group, 128) <= 64
-    if target.backend != HOPPER or work.dtype == F32 or has_few_rows or _is_short(work) or work.keys == 0:
+    suits_tma = work.dtype != F32 and work.keys > 0 and work.copy_bytes == VECTOR_BYTES
+    if target.backend != HOPPER or not suits_tma or has_few_rows or _is_short(work):
         return replace(_portable_tile(work, target), packed_heads=work.group)
     choices = (
         (Tile(HOPPER, 128, _keys_beside_score(work)),)
@@ -158,14 +183,15 @@ def _is_short(work: Workload) -> bool:
 
 def _portable_tile(work: Workload, target: Target) -> Tile:
     rows = work.queries * work.group
+    needs_registers = work.score_registers or work.copy_bytes < VECTOR_BYTES
     if work.dtype == F32:
         choices = for_dim(FLOAT_TILES, work)
         waves = work.tiles(choices[0]) / target.sm_count
-        is_large = rows > 64 and not work.score_registers and waves >= (4 if work.is_triangular else 1.5)
+        is_large = rows > 64 and not needs_registers and waves >= (4 if work.is_triangular else 1.5)
         return choices[0 if is_large else -1]
     if _is_short(work):
         return for_dim(SENTENCE_TILES, work)
-    return for_dim(SHORT_TILES if rows <= 64 or work.score_registers else PORTABLE_TILES, work)
+    return for_dim(SHORT_TILES if rows <= 64 or needs_registers else PORTABLE_TILES, work)
 
 
 def _keys_beside_score(work: Workload) -> int:

@@ -119,8 +119,10 @@ def _tile_edges() -> Iterator[Case]:
         for length in lengths:
             yield _case((1, 2, 2, length, length, dim), is_causal=True)
             yield _case((2, 1, 1, length, length, dim))
-    for dim in (1, 8, 37, 96, 160, 200):
+    for dim in (1, 8, 37, 50, 96, 100, 160, 200):
         yield _case((2, 2, 1, 150, 150, dim), is_causal=True)
+    yield _case((1, 2, 1, 300, 300, 100), is_causal=True)  # Too many rows for narrow copies.
+    yield _case((2, 3, 3, 570, 570, 72))
     yield _case((1, 3, 3, 700, 77, 64))
     yield _case((3, 4, 2, 50, 50, 32), is_causal=True)
     for heads in (6, 7, 8):  # Some, none or all of a group's heads share a tile.
@@ -178,6 +180,14 @@ def _masks() -> Iterator[Case]:
         (1, 2, 2, 410, 90, 64), mask=(BOOL, (410, 90)), packing=PACKING, kv_lengths=range(30, 100, 10)
     )
     yield _case((2, 8, 2, 3, 1500, 64), mask=(BOOL, (2, 8, 3, 1500)), kv_lengths=(1500, 700), is_causal=True)
+    for dtype in (BOOL, BF16, F32):  # Every other row of these masks starts at an odd address.
+        yield _case((1, 2, 2, 410, 410, 64), mask=(dtype, (410, 410)), packing=(0, 129, 386, 410))
+        yield _case((2, 2, 1, 257, 385, 64), mask=(dtype, (257, 385)), window=(127, 0))
+        yield _case((3, 8, 2, 1, 1025, 128), mask=(dtype, (3, 1, 1, 1025)))
+    yield _case((2, 4, 1, 3, 9001, 128), mask=(BF16, (2, 4, 3, 9001)), window=(8800, 0))
+    yield _case((70, 2, 2, 1, 47, 64), mask=(BOOL, (70, 1, 1, 47)))
+    yield _case((3, 4, 2, 2, 701, 64), F32, mask=(F32, (3, 1, 2, 701)))
+    yield _case((9, 2, 2, 7, 7, 64), mask=(BOOL, (9, 1, 7, 7)))
 
 
 def _decode() -> Iterator[Case]:
@@ -198,8 +208,21 @@ def _decode() -> Iterator[Case]:
     yield _case((2, 16, 1, 9, 1300, 64), is_causal=True)
     yield _case((2, 4, 1, 1, 1300, 64), F16)
     yield _case((2, 4, 1, 1, 1300, 64), F32, kv_lengths=(1300, 77))
-    for dim in (24, 37, 80, 192, 256):
+    for dim in (24, 37, 50, 80, 100, 192, 256):
         yield _case((2, 4, 2, 1, 1300, dim), kv_lengths=(1300, 77))
+    for dim in (19, 78, 128, 256):
+        yield _case((2, 4, 2, 2, 700, dim), F32, kv_lengths=(700, 77), is_causal=True)
+
+
+def _tiny() -> Iterator[Case]:
+    """Enough sequences that a block takes several heads, at least as planned for 2 SMs."""
+    for dtype, dim in ((BF16, 64), (BF16, 20), (F16, 256), (F32, 80)):
+        yield _case((90, 6, 6, 3, 3, dim), dtype)
+    yield _case((70, 12, 4, 7, 16, 128), is_causal=True, layout="bthd")
+    yield _case((70, 4, 4, 2, 9, 64), kv_lengths=[n % 10 for n in range(70)], return_lse=True)
+    packing = list(itertools.accumulate([0, 70, *(n % 7 for n in range(80))]))
+    for dtype in (BF16, F32):
+        yield _case((1, 8, 4, 310, 310, 64), dtype, packing=packing, is_causal=True)
 
 
 def _rungs() -> Iterator[Case]:
@@ -255,6 +278,7 @@ FAMILY = Family(
         *(_case((1, 2, 2, 130, 130, dim), F32, is_causal=True) for dim in (37, 256)),
         *_masks(),
         *_decode(),
+        *_tiny(),
         *_rungs(),
     ],
     [benchmark(size, **options) for size, options in [*FORWARD, *DECODE, WINDOWED]],
