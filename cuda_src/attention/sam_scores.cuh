@@ -8,25 +8,6 @@
 
 namespace cuspear::attention {
 
-// For any grid, at two loads a score. The terms are [batch, head, query, y' or x'], with the last axis
-// contiguous and reversed.
-struct StoredSamBias {
-    View<const float, 4> by_row, by_column;
-    Divisor width;
-    int height;
-    float scale;
-
-    INLINE auto row(const Query& query) const {
-        const float* rows = by_row.at(query.batch, query.head, query.token) + height - 1;
-        const float* columns = by_column.at(query.batch, query.head, query.token) + width.value - 1;
-        return plain_row([this, rows, columns](float dot, Key key) {
-            int y = key.index;
-            const int x = width.split_off(y);
-            return fmaf(dot, scale, columns[-x]) + rows[-y];
-        });
-    }
-};
-
 // Each warp makes its own queries' terms, and keeps them in shared memory, divided by the scale. A tile holds
 // whole rows of the grid, so a thread meets the same x' in every tile. Its dot products start from the bias,
 // and the softmax folds the scale, which must be positive, into its exponent.
@@ -45,7 +26,7 @@ constexpr int kKeysPerStep<SamBias<T, kHeight, kWidth>, kKeys> = kKeys / kWidth 
 
 template <class C, class T, int kHeight, int kWidth>
 struct StripScores<C, SamBias<T, kHeight, kWidth>> : PlainStripScores {
-    static_assert(8 <= kWidth && kWidth <= C::kKeys);
+    static_assert(kWidth <= C::kKeys);
     static constexpr int kGridRows = C::kKeys / kWidth;  // In a tile.
     // A quad's eight columns may run on into the next row of the grid, so by_column's first eight entries
     // follow its last again. by_row has room for a last tile that overhangs. The pitches spread the banks.
@@ -72,7 +53,8 @@ struct StripScores<C, SamBias<T, kHeight, kWidth>> : PlainStripScores {
                             [&](int r, int place, float term) { by_row[8 * r * kRowPitch + place] = term; });
         make_terms<kWidth>(bias, q, bias.rel_pos_w, x, [&](int r, int place, float term) {
             by_column[8 * r * kColumnPitch + place] = term;
-            if (kWidth % 8 && place < 8) by_column[8 * r * kColumnPitch + kWidth + place] = term;
+            if (kWidth > 8 && kWidth % 8 && place < 8)
+                by_column[8 * r * kColumnPitch + kWidth + place] = term;
         });
         __syncwarp();
     }
@@ -87,6 +69,12 @@ struct StripScores<C, SamBias<T, kHeight, kWidth>> : PlainStripScores {
                 return y == 0 ? term : y < kGridRows ? term + (terms[y] - first_rows_term[r]) : -kInfinity;
             };
             UNROLLED_FOR (int column = 0; column < C::kKeys; column += 8) {
+                if constexpr (kWidth < 8) {  // A quad's columns may span many rows of the grid.
+                    UNROLLED_FOR (u32 i = 0, key = column + mine; i < 2; i++, key++)
+                        s[column / 2 + 2 * r + i] =
+                            biased(by_column[8 * r * kColumnPitch + key % kWidth], key / kWidth);
+                    continue;
+                }
                 const int y = column / kWidth, x = column % kWidth;
                 const float* source = by_column + 8 * r * kColumnPitch + x + mine;
                 float pair[2];

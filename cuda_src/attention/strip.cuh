@@ -2,6 +2,7 @@
 // Scores and outputs are laid out as accumulators (see ptx/mma.cuh), so a thread has two rows.
 #pragma once
 #include "attention/mask_scores.cuh"
+#include "attention/sam_patch_scores.cuh"
 #include "attention/sam_scores.cuh"
 #include "attention/softmax.cuh"
 #include "ptx/address.cuh"

@@ -1,7 +1,7 @@
 """The plan for flash attention with SAM's position bias.
 
 Each query has gh + gw bias terms, which the flash kernel adds to its scores, so no n x n array exists. Where
-they fit its shared memory it makes them itself; otherwise two products do. See attention/sam_scores.cuh.
+they fit its shared memory it makes them itself; see attention/sam_scores.cuh. The rest is sam_patches.py's.
 """
 
 from collections.abc import Iterator
@@ -12,16 +12,15 @@ from cuspear.kernels.attention import flash_parts, flash_tiling
 from cuspear.kernels.attention.flash import Attention, plan_attention
 from cuspear.kernels.attention.flash_parts import Score
 from cuspear.kernels.attention.flash_tiling import Tile, Workload
-from cuspear.kernels.copy import empty_aligned, staged_input
-from cuspear.kernels.divisor import divisor
-from cuspear.kernels.gemm import Product, plan_product
+from cuspear.kernels.attention.sam_patches import plan_patched
+from cuspear.kernels.copy import staged_input
 from cuspear.runtime.arguments import cuda_type
 from cuspear.runtime.plan import Plan, round_up
 from cuspear.runtime.target import HOPPER, PORTABLE, SHARED_BYTES, Target
 from cuspear.runtime.tensor import Tensor
 from cuspear.runtime.tensor_map import can_map
 
-FUSED_WIDTHS = range(8, 129)
+FUSED_WIDTHS = range(1, 129)
 FUSED_DIMS = range(8, 129, 8)
 
 
@@ -44,9 +43,9 @@ def plan_sam_flash(
     tile = _fused_tile(call.workload(), grid, plan.target) if _can_fuse(q, grid, scale) else None
     if tile:
         score = _fused_score(q, rel_pos_h, rel_pos_w, grid, scale)
+        plan_attention(plan, out, None, replace(call, score=score), tile)
     else:
-        score = _stored_score(plan, q, rel_pos_h, rel_pos_w, grid, scale)
-    plan_attention(plan, out, None, replace(call, score=score), tile)
+        plan_patched(plan, out, call, (rel_pos_h, rel_pos_w), grid, scale)
 
 
 def _can_fuse(q: Tensor, grid: tuple[int, int], scale: float) -> bool:
@@ -64,37 +63,10 @@ def _fused_score(
     )
 
 
-def _stored_score(
-    plan: Plan, q: Tensor, rel_pos_h: Tensor, rel_pos_w: Tensor, grid: tuple[int, int], scale: float
-) -> Score:
-    q = staged_input(plan, q, lambda x: x.merged(0) is not None)
-    fields = {
-        "by_row": _bias_terms(plan, q, rel_pos_h, grid, axis=0),
-        "by_column": _bias_terms(plan, q, rel_pos_w, grid, axis=1),
-        "width": divisor(grid[1]),
-        "height": grid[0],
-        "scale": scale,
-    }
-    return Score("attention::StoredSamBias", fields, registers=2)
-
-
-def _bias_terms(plan: Plan, q: Tensor, table: Tensor, grid: tuple[int, int], axis: int) -> Tensor:
-    """terms[query, j] = q . table[i + j], where i is the query's place along `axis` of the grid.
-
-    Queries with the same i share their rows of the table, so this is a product batched over i.
-    """
-    side, dim = grid[axis], q.shape[-1]
-    terms = empty_aligned(plan, (*q.shape[:3], side), F32)
-    windows = replace(table, shape=(side, side, dim), strides=(table.strides[0], *table.strides))
-    a, out = (x.reshape(-1, *grid, x.shape[-1]).swapaxes(1, 1 + axis) for x in (q, terms))
-    plan_product(plan, Product(out, a, windows.broadcast_to((a.shape[0], *windows.shape))))
-    return terms
-
-
 def _fused_tile(work: Workload, grid: tuple[int, int], target: Target) -> Tile | None:
     """The first tile of whole grid rows whose terms fit, laid out as SamBias's StripScores has them."""
     height, width = grid
-    for tile in _candidates(work, target):
+    for tile in _candidates(work, width, target):
         grid_rows = min(max(tile.keys // width, 1), height)
         keys = round_up(grid_rows * width, 16)
         floats = round_up(width, 16) + 8 + (round_up(height, keys // width) | 1)
@@ -104,10 +76,10 @@ def _fused_tile(work: Workload, grid: tuple[int, int], target: Target) -> Tile |
     return None
 
 
-def _candidates(work: Workload, target: Target) -> Iterator[Tile]:
+def _candidates(work: Workload, width: int, target: Target) -> Iterator[Tile]:
     best = target.pinned.get("flash") or flash_tiling.unsplit_tile(work, target)
-    if best.kernel == HOPPER:
-        for rows in (best.rows, 128):
+    if best.kernel == HOPPER and width >= 8:  # The addresses of narrower grids take too many registers.
+        for rows in (best.rows, 128) if work.dim <= 64 else (128,):
             for keys, stages in ((128, 3), (128, 2), (64, 2)):
                 yield Tile(HOPPER, rows, keys, stages=stages)
     yield from (Tile(PORTABLE, 64, 64, stages=stages, holds_queries=work.dim <= 96) for stages in (2, 1))

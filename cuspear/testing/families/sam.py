@@ -78,6 +78,8 @@ FAMILY = Family(
             for grid in ((1, 1), (1, 64), (12, 64), (64, 3), (1, 150), (131, 1), (19, 23))
         ),
         *(_case("flash", grid) for grid in ((40, 8), (7, 40), (5, 63), (4, 70), (3, 128), (2, 130))),
+        *(_case("flash", grid) for grid in ((7, 7), (30, 5), (9, 145))),
+        *(_case("flash", grid, scale=-0.1) for grid in ((70, 4), (40, 8), (23, 47))),
         _case("flash", (4, 64), F16),
         _case("flash", (7, 31), dim=40),
         _case("flash", (6, 48), dim=128),
