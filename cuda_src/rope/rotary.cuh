@@ -12,14 +12,24 @@ struct Rotary {
 
     // The block must synchronise before it calls `turn`.
     INLINE void prepare(i64 position) const {
-        for (int i = threadIdx.x; i < pairs; i += blockDim.x) set_angle(i, position, i);
+        for (int i = threadIdx.x; i < pairs; i += blockDim.x) set_angle(i, position, rate(i));
+    }
+
+    // The same by the whole block, whose tokens share the rates: with few heads those are most of the work.
+    // Needs room for `pairs` doubles after the angles.
+    INLINE void prepare_together(i64 position) const {
+        double* const rates = reinterpret_cast<double*>(cosines(blockDim.y));
+        for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < pairs; i += blockDim.x * blockDim.y)
+            rates[i] = rate(i);
+        __syncthreads();
+        for (int i = threadIdx.x; i < pairs; i += blockDim.x) set_angle(i, position, rates[i]);
     }
 
     // The same in two dimensions: half of the pairs follow y, and the others follow x at the same rates.
     INLINE void prepare_axes(int y, int x) const {
         for (int i = threadIdx.x; i < pairs; i += blockDim.x) {
             const bool follows_y = i < pairs / 2;
-            set_angle(i, follows_y ? y : x, follows_y ? i : i - pairs / 2);
+            set_angle(i, follows_y ? y : x, rate(follows_y ? i : i - pairs / 2));
         }
     }
 
@@ -39,17 +49,19 @@ struct Rotary {
     }
 
   private:
-    INLINE void set_angle(int pair, i64 position, int steps) const {
+    INLINE double rate(int steps) const { return exp2(steps * (double(step_high) + step_low)); }
+
+    INLINE void set_angle(int pair, i64 position, double rate) const {
         constexpr double kTurnsPerRadian = 0.15915494309189535;
         // Whole turns are dropped in double: as a float, the angle at position 131072 is off by 0.008.
-        const double turns = position * kTurnsPerRadian * exp2(steps * (double(step_high) + step_low));
+        const double turns = position * kTurnsPerRadian * rate;
         sincospif(float(2 * (turns - rint(turns))), cosines() + pairs + pair, cosines() + pair);
     }
 
-    // This token's; its sines follow.
-    INLINE float* cosines() const {
+    // A token's; its sines follow.
+    INLINE float* cosines(int token = threadIdx.y) const {
         extern __shared__ __align__(16) float angles[];
-        return angles + threadIdx.y * 2 * pairs;
+        return angles + token * 2 * pairs;
     }
 
     template <class T, int N>

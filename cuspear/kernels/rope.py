@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from cuspear.dtypes import F32, I32
+from cuspear.kernels.divisor import divisor
 from cuspear.kernels.packing import packing_fields
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan, ceil_div, next_power_of_two
-from cuspear.runtime.tensor import Tensor
+from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 
 MAX_DIM = 8192  # A token's sines and cosines wait in shared memory.
 THREADS = 128
+RATE_BYTES = 8  # A double.
 
 
 def plan_rope(
@@ -31,14 +33,21 @@ def plan_rope(
     batch, tokens, heads, dim = x.shape
     width = math.gcd(dim // 2, x.vector_width(), y.vector_width())
     positions = positions.broadcast_to((batch, tokens)) if positions else Tensor.absent(2, I32)
+    runs = dim // (2 * width)
+    at_once = VECTOR_BYTES // (width * x.dtype.itemsize)
+    shape = cover(batch * tokens, ceil_div(heads * runs, at_once), dim, THREADS)
+    shape["shared_bytes"] += dim // 2 * RATE_BYTES
     plan.launch(
-        Kernel("rope/rope.cuh", "rope::rope", T=x.dtype, Position=positions.dtype, kWidth=width),
-        **cover(batch * tokens, heads * dim // (2 * width), dim, THREADS),
+        Kernel(
+            "rope/rope.cuh", "rope::rope", T=x.dtype, Position=positions.dtype, kWidth=width, kRuns=at_once
+        ),
+        **shape,
         y=y,
         x=x,
         positions=positions,
         packing=packing_fields(plan, cu_seqlens, batch, tokens),
         rotary=rotary_fields(theta, dim),
+        runs=divisor(runs),
         heads=heads,
         direction=direction,
     )
