@@ -97,8 +97,9 @@ struct BackwardScan {
     template <class Gradient>
     INLINE void sum_gradients(const Gates& gates, Gradient dy) {
         UNROLLED_FOR (int t = kSteps - 1; t >= 0; t--) {
-            UNROLLED_FOR (int c = 0; c < kChannels; c++) p[c] = gates.a[t] * (p[c] + dy(t, c));
+            UNROLLED_FOR (int c = 0; c < kChannels; c++) p[c] = step_back(p[c], gates, t, dy(t, c));
         }
+        UNROLLED_FOR (int c = 0; c < kChannels; c++) p[c] = __fmul_rn(p[c], gates.a[0]);
     }
 
     // `previous_w(c)` and `next_p(c)` come from the neighbours. Calls emit(t, c, y, du).
@@ -108,48 +109,56 @@ struct BackwardScan {
         const bool linked = passes == 2 && !block.read.empty();
         float q[kChannels];
         UNROLLED_FOR (int c = 0; c < kChannels; c++) q[c] = linked && !block.closes ? next_p(c) : 0.f;
-        start_da(q, gates, u);
-
-        UNROLLED_FOR (int c = 0; c < kChannels; c++) {
-            float y[kSteps + 1];  // Entry t + 1 is after step t.
-            y[0] = linked && !block.opens ? previous_w(c) : 0.f;
-            UNROLLED_FOR (int t = 0; t < kSteps; t++) y[t + 1] = fmaf(gates.a[t], y[t], u(t, c));
-            p[c] = 0.f;
-            UNROLLED_FOR (int t = kSteps - 1; t >= 0; t--) {
-                p[c] += dy(t, c);
-                da[t] = fmaf(p[c], y[t], da[t]);
-                emit(t, c, y[t + 1], p[c] + q[c]);
-                p[c] *= gates.a[t];
-                q[c] *= gates.a[t];
-            }
-        }
+        UNROLLED_FOR (int c = 0; c < kChannels; c++) start_da(c, q[c], gates, u);
+        weigh_da(gates);
+        UNROLLED_FOR (int c = 0; c < kChannels; c++)
+            walk_back(c, linked && !block.opens ? previous_w(c) : 0.f, q[c], gates, u, dy, emit);
     }
 
-    // Adds da over each kLanes neighbouring lanes, which hold channels of one head.
-    template <int kLanes>
-    INLINE void sum_da() {
-        UNROLLED_FOR (int distance = 1; distance < kLanes; distance *= 2) {
-            UNROLLED_FOR (int t = 0; t < kSteps; t++) da[t] += __shfl_xor_sync(kWholeWarp, da[t], distance);
-        }
-    }
-
-  private:
-    // The term q w_{t-1}. At step t, q is its start times the later gates, and those are the same for every
-    // channel: so the sum over channels can be taken on the way forward, with no w kept.
+    // The three stages of the second pass. The first two give the term q w_{t-1}. At step t, q is its start
+    // times the later gates, and those are the same for every channel: so the sum over channels can be taken
+    // on the way forward, with no w kept.
     template <class Input>
-    INLINE void start_da(const float (&q)[kChannels], const Gates& gates, Input u) {
-        UNROLLED_FOR (int c = 0; c < kChannels; c++) {
-            w[c] = 0.f;
-            UNROLLED_FOR (int t = 1; t < kSteps; t++) {
-                w[c] = fmaf(gates.a[t - 1], w[c], u(t - 1, c));
-                da[t] = fmaf(q[c], w[c], da[t]);
-            }
+    INLINE void start_da(int c, float q, const Gates& gates, Input u) {
+        float sum = 0.f;
+        UNROLLED_FOR (int t = 1; t < kSteps; t++) {
+            sum = fmaf(gates.a[t - 1], sum, u(t - 1, c));
+            da[t] = fmaf(q, sum, da[t]);
         }
+    }
+    INLINE void weigh_da(const Gates& gates) {
         float later_gates = 1.f;
         UNROLLED_FOR (int t = kSteps - 1; t >= 0; t--) {
             da[t] *= later_gates;
             later_gates *= gates.a[t];
         }
+    }
+    template <class Input, class Gradient, class Emit>
+    INLINE void walk_back(int c, float previous_w, float q, const Gates& gates, Input u, Gradient dy,
+                          Emit emit) {
+        float y[kSteps + 1] = {previous_w};  // Entry t + 1 is after step t.
+        UNROLLED_FOR (int t = 0; t < kSteps; t++) y[t + 1] = fmaf(gates.a[t], y[t], u(t, c));
+        float own_p = 0.f;
+        UNROLLED_FOR (int t = kSteps - 1; t >= 0; t--) {
+            own_p = step_back(own_p, gates, t, dy(t, c));
+            da[t] = fmaf(own_p, y[t], da[t]);
+            emit(t, c, y[t + 1], __fadd_rn(own_p, q));
+            q *= gates.a[t];
+        }
+    }
+
+    // Adds da over each kLanes neighbouring lanes, which hold channels of one head.
+    template <int kLanes, int kLength = kSteps>
+    INLINE void sum_da() {
+        UNROLLED_FOR (int distance = 1; distance < kLanes; distance *= 2) {
+            UNROLLED_FOR (int t = 0; t < kLength; t++) da[t] += __shfl_xor_sync(kWholeWarp, da[t], distance);
+        }
+    }
+
+  private:
+    // p at step t. Left to itself, the compiler would fuse differently in each kernel.
+    static INLINE float step_back(float p, const Gates& gates, int t, float dy) {
+        return t == kSteps - 1 ? dy + 0.f : fmaf(gates.a[t + 1], p, dy);
     }
 };
 

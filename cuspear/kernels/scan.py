@@ -28,6 +28,8 @@ class Sequences:
     """The struct of that name in cuda_src/swr/blocks.cuh, with its numbers of slots."""
 
     fields: dict[str, Any]
+    count: int
+    is_packed: bool
     slots_each: int
     slot_count: int
 
@@ -51,7 +53,7 @@ class Sequences:
             "position": index_argument(plan, position),
             "slots": divisor(slots or 1),
         }
-        return cls(fields, slots, slot_count)
+        return cls(fields, count, cu_seqlens is not None, slots, slot_count)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from cuspear.kernels.copy import staged_input, staged_output
 from cuspear.kernels.scan import STEPS, Patch, Sequences, in_parts, streaming
+from cuspear.kernels.scan_box import Lanes, cover_with_boxes, suits_boxes
 from cuspear.kernels.scan_step import is_step, plan_step
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan
@@ -44,8 +45,15 @@ def plan_forward(
         if _is_time_major(u):
             is_aligned = not (cu_seqlens or sums) and _has_aligned_blocks(u, a, y)
             patch = TIME_MAJOR_FORWARD if is_aligned else SHIFTED_FORWARD
-        patch = patch.fitted(u, y)
-        kernel = Kernel("swr/forward.cuh", "swr::forward", T=u.dtype, Gate=a.dtype, **patch.options(dim))
+        patch, types = patch.fitted(u, y), {"T": u.dtype, "Gate": a.dtype}
+        if suits_boxes(patch, sequences, u, y):
+            lanes = Lanes.of((TIME_MAJOR_BACKWARD if patch.time_major else BACKWARD).fitted(u, y), u)
+            options = lanes.options(patch.time_major, backward=False)
+            kernel = Kernel("swr/box_forward.cuh", "swr::box_forward", **types, **options)
+            cover = cover_with_boxes({"a": a, "u": u, "y": y}, sequences, lanes, patch.time_major)
+            plan.launch(kernel, **cover, state=state, passes=passes)
+            return
+        kernel = Kernel("swr/forward.cuh", "swr::forward", **types, **patch.options(dim))
         cover = patch.cover(sequences, heads, dim)
         plan.launch(kernel, a=a[..., None], u=u, y=y, state=state, **cover, passes=passes)
 
@@ -73,10 +81,19 @@ def plan_backward(
             is_aligned = not cu_seqlens and _has_aligned_blocks(u, a, dy, da, du)
             patch = TIME_MAJOR_BACKWARD if is_aligned else SHIFTED_BACKWARD
         patch = patch.fitted(u, dy, du)
-        cover = patch.cover(sequences, heads, dim)
-        with in_parts(plan, da, patch.parts(dim)) as parts:
+        lanes = Lanes.of(patch, u) if suits_boxes(patch, sequences, u, dy, du) else None
+        with in_parts(plan, da, (lanes or patch).parts(dim)) as parts:
             types = {"T": u.dtype, "Gate": a.dtype, "GateGradient": parts.dtype}
+            if lanes:
+                options = lanes.options(patch.time_major, backward=True)
+                kernel = Kernel("swr/box_backward.cuh", "swr::box_backward", **types, **options)
+                arrays = {"a": a, "u": u, "dy": dy, "da": parts, "du": du}
+                plan.launch(
+                    kernel, **cover_with_boxes(arrays, sequences, lanes, patch.time_major), passes=passes
+                )
+                return
             kernel = Kernel("swr/backward.cuh", "swr::backward", **types, **patch.options(dim))
+            cover = patch.cover(sequences, heads, dim)
             plan.launch(kernel, a=a[..., None], u=u, dy=dy, da=parts, du=du, **cover, passes=passes)
 
 

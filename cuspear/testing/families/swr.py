@@ -12,6 +12,8 @@ from cuspear.testing.case import Benchmark, Case, Draw, Family, Inputs, Outputs
 LAYOUTS = ("bthd", "bhdt")
 PACKING = (0, 0, 5, 45, 45, 61, 300, 301)  # Of 310 tokens, so some are left over.
 MANY_PACKED = tuple(n * n // 14 for n in range(100))  # Of 710 tokens: more sequences than a warp has lanes.
+# Of 610 tokens: sequences of 0 to 5, and two that cross boxes.
+MOSTLY_SHORT = tuple(itertools.accumulate({20: 150, 70: 41}.get(n, n % 6) for n in range(164)))
 
 
 def draw_state(draw: Draw, rows: int, heads: int, dim: int) -> Inputs:
@@ -87,6 +89,13 @@ def _cases(layout: str) -> Iterator[Case]:
         yield _case(layout, F32, (2, 9, 184), backward=backward)
         yield _case(layout, F32, (2, 1, 1136), backward=backward)
         yield _case(layout, F32, (2, 2, 49), dim=37, backward=backward)
+        # These go through shared memory.
+        yield _case(layout, BF16, (9, 37, 5), backward=backward)
+        yield _case(layout, BF16, (40, 3, 17), passes=1, backward=backward)
+        yield _case(layout, BF16, (1, 9, 610), packing=MOSTLY_SHORT, backward=backward)
+        yield _case(layout, BF16, (2, 7, 300), dim=37, backward=backward)
+        yield _case(layout, BF16, (1, 3, 610), dim=37, packing=MOSTLY_SHORT, backward=backward)
+        yield _case(layout, F16, (7, 2, 6), dim=72, gate_dtype=F32, backward=backward)
     yield _case(layout, BF16, (5, 3, 1), stateful=True)
     yield _case(layout, BF16, (5, 140, 3), stateful=True)
     yield _case(layout, F32, (5, 3, 4), dim=5, passes=1, stateful=True)
@@ -94,6 +103,8 @@ def _cases(layout: str) -> Iterator[Case]:
     yield _case(layout, BF16, (5, 3, 160), stateful=True)
     yield _case(layout, BF16, (4, 3, 27), passes=1, stateful=True)
     yield _case(layout, BF16, (1, 3, 310), packing=PACKING, stateful=True)
+    yield _case(layout, BF16, (1, 9, 610), packing=MOSTLY_SHORT, stateful=True)
+    yield _case(layout, BF16, (9, 7, 6), dim=37, stateful=True)
 
 
 def _benchmark(layout: str, size: tuple[int, int, int], backward: bool = False) -> Benchmark:
