@@ -2,10 +2,10 @@
 //
 //     dv = dz + du B      db = du v B (1 - B)      dc = dz y      da = dA A (1 - A)
 //
-// A column belongs to a group, and walks the group's heads to sum their db and dc in registers. The halo
-// above needs only b and v, and the one below only c and dz, so the first row of threads serves as both.
+// The halo above needs only b and v, and the one below only c and dz, so the first row of threads serves as
+// both. Heads that share b and c go to grouped_backward.cuh.
 //
-// Options: as in backward.cuh, without Gate; kGrouped, if a group has several heads.
+// Options: as in backward.cuh, without Gate.
 #pragma once
 #include "swr/mix.cuh"
 #include "swr/spread_gates.cuh"
@@ -20,7 +20,7 @@ struct MixBackwardArgs {
     View<T, 4> dv, db, dc;
     View<typename C::GateGradient, 4> da;  // With a channel for each part.
     Sequences sequences;
-    Patches patches;  // Its heads are the groups.
+    Patches patches;  // With grouped heads, it has kMembers heads for each group.
     int heads_per_group, passes;
 };
 
@@ -54,61 +54,50 @@ __global__ void __launch_bounds__(C::kColumns*(C::kRows - 1), C::kResident)
     const auto gradient_cell =
         warp_has_halo ? Cell<C, true>(args.patches, args.sequences, gradient_row) : cell;
     const Block &block = cell.block, &gradient_block = gradient_cell.block;
-    const int group = cell.head, group_heads = C::kGrouped ? args.heads_per_group : 1;
-    TokenMajorTile<float, C::kChannels> db, dc;  // If kGrouped; otherwise they replace v and c at once.
+    // With wide heads, no registers are left to remember the cell and its gates through the scan. A
+    // patch's first column is never idle, so its block serves the whole row.
+    constexpr bool kIsWide = C::kLanes > 8;
+    __shared__ Block blocks[C::kRows];
+    __shared__ int across;
+    if (kIsWide && threadIdx.x == 0) blocks[threadIdx.y] = block;
+    if (kIsWide && threadIdx.x == 0 && threadIdx.y == 0) across = args.patches.corner().x;
 
-    for (int member = 0; member < group_heads; member++) {
-        const int head = group * group_heads + member;
-        Values b, c, v, gradients;  // dz, then dv.
-        if (member == 0) b.load(place(args.projected.b, block, group, cell.channel), block.read);
-        c.load(place(args.projected.c, gradient_block, group, cell.channel), gradient_block.read);
-        v.load(place(args.projected.v, block, head, cell.channel), block.read);
-        gradients.load(place(args.dz, gradient_block, head, cell.channel), gradient_block.read);
-        const SpreadGates<T, C::kLanes> a(place(args.projected.a, block, head, 0), cell.head_steps.read),
-            gradient_a(place(args.projected.a, gradient_block, head, 0), gradient_cell.head_steps.read);
-        const auto u = [&](int t, int i) { return input_gates(t, i) * v(t, i); };
-        const auto dy = [&](int t, int i) { return gradients(t, i) * c(t, i); };
+    Values b, c, v, gradients;  // The last is dz. db, dc and dv replace v, c and dz.
+    b.load(place(args.projected.b, block, cell.head, cell.channel), block.read);
+    c.load(place(args.projected.c, gradient_block, cell.head, cell.channel), gradient_block.read);
+    v.load(place(args.projected.v, block, cell.head, cell.channel), block.read);
+    gradients.load(place(args.dz, gradient_block, cell.head, cell.channel), gradient_block.read);
+    const SpreadGates<T, C::kLanes> a(place(args.projected.a, block, cell.head, 0), cell.head_steps.read),
+        gradient_a(place(args.projected.a, gradient_block, cell.head, 0), gradient_cell.head_steps.read);
+    const auto u = [&](int t, int i) { return input_gates(t, i) * v(t, i); };
+    const auto dy = [&](int t, int i) { return gradients(t, i) * c(t, i); };
 
-        BackwardScan<C::kChannels> scan;
-        scan.sum_gradients(gradient_a.gather(), dy);
-        const Gates gates = a.gather();
-        if (member == 0) {
-            scan.sum_inputs(gates, [&](int t, int i) { return input_gates.set(t, i, b(t, i)) * v(t, i); });
-        } else {
-            scan.sum_inputs(gates, u);
-        }
-        if (member > 0) __syncthreads();  // The previous head's sums have been read.
-        local_sums.publish(scan.w);
-        local_gradients.publish(scan.p, gradient_row);
-        __syncthreads();
-        if (C::kColumns >= kWarpSize && cell.is_halo()) continue;
+    BackwardScan<C::kChannels> scan;
+    scan.sum_gradients(gradient_a.gather(), dy);
+    const Gates gates = a.gather();
+    scan.sum_inputs(gates, [&](int t, int i) { return input_gates.set(t, i, b(t, i)) * v(t, i); });
+    local_sums.publish(scan.w);
+    local_gradients.publish(scan.p, gradient_row);
+    __syncthreads();
+    if (C::kColumns >= kWarpSize && cell.is_halo()) return;
 
-        scan.second_pass(block, args.passes, local_sums.of_row(threadIdx.y - 1),
-                         local_gradients.of_row(threadIdx.y + 1), gates, u, dy,
-                         [&](int t, int i, float y, float du) {
-                             const float gate = input_gates(t, i), dz = gradients(t, i);
-                             const float db_term = du * (gate * v(t, i)) * (1.f - gate), dc_term = dz * y;
-                             if constexpr (C::kGrouped) {
-                                 db.set(t, i, db(t, i) + db_term);
-                                 dc.set(t, i, dc(t, i) + dc_term);
-                             } else {
-                                 v.set(t, i, db_term);
-                                 c.set(t, i, dc_term);
-                             }
-                             gradients.set(t, i, fmaf(du, gate, dz));
-                         });
+    scan.second_pass(block, args.passes, local_sums.of_row(threadIdx.y - 1),
+                     local_gradients.of_row(threadIdx.y + 1), gates, u, dy,
+                     [&](int t, int i, float y, float du) {
+                         const float gate = input_gates(t, i), dz = gradients(t, i);
+                         v.set(t, i, du * (gate * v(t, i)) * (1.f - gate));
+                         c.set(t, i, dz * y);
+                         gradients.set(t, i, fmaf(du, gate, dz));
+                     });
 
-        // With wide heads, no registers are left to remember the cell through the scan.
-        const auto own = C::kLanes > 8 && !C::kGrouped ? Cell<C, true>(args.patches, args.sequences) : cell;
-        gradients.store(place(args.dv, own.block, head, own.channel), own.block.written);
-        if (member == group_heads - 1) {
-            if constexpr (C::kGrouped) v.fill(db), c.fill(dc);
-            v.store(place(args.db, own.block, group, own.channel), own.block.written);
-            c.store(place(args.dc, own.block, group, own.channel), own.block.written);
-        }
-        const int part = own.channel / (C::kChannels * C::kLanes);
-        a.store_gradient(scan.da, place(args.da, own.block, head, part), own.head_steps.written);
-    }
+    const auto own = kIsWide ? Cell<C, true>(args.patches, blocks[threadIdx.y], threadIdx.y, across) : cell;
+    gradients.store(place(args.dv, own.block, own.head, own.channel), own.block.written);
+    v.store(place(args.db, own.block, own.head, own.channel), own.block.written);
+    c.store(place(args.dc, own.block, own.head, own.channel), own.block.written);
+    const int part = own.channel / (C::kChannels * C::kLanes);
+    const auto own_a =
+        kIsWide ? decltype(a)(place(args.projected.a, own.block, own.head, 0), own.head_steps.read) : a;
+    own_a.store_gradient(scan.da, place(args.da, own.block, own.head, part), own.head_steps.written);
 }
 
 }  // namespace cuspear::swr

@@ -14,6 +14,13 @@ struct Patches {
     // for long sequences in time-major order, and else across the columns; there are `run` of them that way.
     Divisor run;
     int down_first;
+
+    // How many patches lie before this one, across and down.
+    INLINE int2 corner() const {
+        int slow = blockIdx.x;
+        const int fast = run.split_off(slow);
+        return down_first ? int2{slow, fast} : int2{fast, slow};
+    }
 };
 
 template <class C, class T, int kChannels>
@@ -31,13 +38,13 @@ struct Cell {
     bool is_halo_above;  // It supplies w to the next row.
     bool is_halo_below;  // It supplies p to the previous row.
 
-    INLINE Cell(const Patches& patches, const Sequences& sequences, int row = threadIdx.y) {
-        int slow = blockIdx.x;
-        const int fast = patches.run.split_off(slow);
-        const int across = patches.down_first ? slow : fast, down = patches.down_first ? fast : slow;
+    INLINE Cell(const Patches& patches, const Sequences& sequences, int row = threadIdx.y)
+        : Cell(patches, sequences.block_at(slot(patches, row)), row, patches.corner().x) {}
+
+    INLINE Cell(const Patches& patches, const Block& block_of_row, int row, int across)
+        : block(block_of_row) {
         head = across * C::kColumns + threadIdx.x;
         channel = patches.columns_per_head.split_off(head) * C::kChannels;
-        block = sequences.block_at(down * (C::kRows - 1 - kBackward) + row - 1);
 
         is_halo_above = row == 0;
         is_halo_below = kBackward && row == C::kRows - 1;
@@ -46,6 +53,10 @@ struct Cell {
         head_steps.written = block.written.only_if(head < patches.heads && !is_halo());
         block.read = head_steps.read.only_if(channel < patches.dim);
         block.written = head_steps.written.only_if(channel < patches.dim);
+    }
+
+    static INLINE int slot(const Patches& patches, int row) {
+        return patches.corner().y * (C::kRows - 1 - kBackward) + row - 1;
     }
 
     INLINE bool is_halo() const { return is_halo_above || is_halo_below; }

@@ -1,7 +1,9 @@
 """Plans for the middle of the Phalanx layer, which works on its packed projection."""
 
+import math
 from dataclasses import replace
 
+from cuspear.dtypes import F32
 from cuspear.kernels.copy import empty_aligned
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.linear import plan_linear
@@ -18,10 +20,12 @@ from cuspear.runtime.tensor_map import can_map
 MIX = Patch(channels=4, columns=16, rows=8, resident=3)
 MIX_BACKWARD = Patch(channels=2, columns=32, rows=9, resident=2, backward=True, joined_halos=True)
 ROOMY_MIX_BACKWARD = replace(MIX_BACKWARD, columns=16)  # Half the threads, each with twice the registers.
+BLOCK_BYTES = 32  # The struct Block of cuda_src/swr/blocks.cuh, rounded up.
 
 # The fused kernel's tile: 8 slots of tokens by 64 channels, in clusters of 2.
 FUSED_SLOTS, FUSED_CHANNELS, FUSED_CLUSTER = 8, 64, 2
-MIX_IN_COLUMNS = 640  # What fusing saves takes as long as projecting about this many more columns.
+FUSED_COLUMNS = 3 * FUSED_CHANNELS + 8  # Of the projection: v, b, c and the gates.
+MIX_IN_COLUMNS = 900  # What fusing saves takes as long as projecting about this many more columns.
 
 
 def plan_mix(
@@ -72,21 +76,22 @@ def plan_mix_backward(
     heads, groups, dim = widths
     inputs, dz = _slices(projected, widths), _by_head(dz, dim)
     dv, db, dc, da = _slices(dprojected, widths).values()
-    wide = db, dc, dv, dz, *(inputs[x] for x in "vbc")
+    wide = dv, db, dc, dz, *(inputs[x] for x in "vbc")
     patch = MIX_BACKWARD.fitted(*wide)
-    # A group's sums take more registers, and so do rows that are narrower than a warp or than its words.
-    if heads > groups or patch.columns < MIX_BACKWARD.columns or patch.channels * dz.dtype.itemsize < 4:
+    # Rows that are narrower than a warp or than its words take more registers, and so do some groups.
+    is_narrow = patch.columns < MIX_BACKWARD.columns or patch.channels * dz.dtype.itemsize < 4
+    if is_narrow or (heads > groups and (_members(patch, widths) == 1 or patch.lanes(dim) < 8)):
         patch = ROOMY_MIX_BACKWARD.fitted(*wide)
-    cover = patch.cover(Sequences.of(plan, dz, cu_seqlens, None), groups, dim)
+    name, options, members, shared_bytes = "mix_backward", patch.options(dim), 1, 0
+    if heads > groups:
+        name, members = "grouped_backward", _members(patch, widths)
+        shared_bytes = _grouped_shared_bytes(patch, members)
+        options |= {"kMembers": members, "kSharedBytes": shared_bytes}
+    cover = patch.cover(Sequences.of(plan, dz, cu_seqlens, None), groups * members, dim)
     with in_parts(plan, da[..., 0], patch.parts(dim)) as parts:
-        options = {
-            "T": dz.dtype,
-            "GateGradient": parts.dtype,
-            "kGrouped": heads > groups,
-            **patch.options(dim),
-        }
         plan.launch(
-            Kernel("swr/mix_backward.cuh", "swr::mix_backward", **options),
+            Kernel(f"swr/{name}.cuh", f"swr::{name}", T=dz.dtype, GateGradient=parts.dtype, **options),
+            shared_bytes=shared_bytes,
             projected=inputs,
             dz=dz,
             dv=dv,
@@ -115,18 +120,20 @@ def plan_project_and_mix(
     if z.size == 0:
         return
     sequences = Sequences.of(plan, z, cu_seqlens, position)
-    if not _can_fuse(plan, x, weight, widths, sequences):
+    heads, groups, dim = widths
+    # If every tile starts with a sequence, none needs to repeat the block before it.
+    has_halo = cu_seqlens is not None or FUSED_SLOTS % sequences.slots_each != 0
+    across = ceil_div(heads * dim, FUSED_CHANNELS)
+    jobs = across * ceil_div(sequences.slot_count, FUSED_CLUSTER * (FUSED_SLOTS - has_halo))
+    # The fused kernel projects whole tiles, with their halos, and a group's b and c again for each head.
+    fused_columns = jobs * FUSED_CLUSTER * FUSED_SLOTS * STEPS * FUSED_COLUMNS / (x.shape[0] * x.shape[1])
+    if fused_columns > widths.total + MIX_IN_COLUMNS or not _can_fuse(plan, x, weight, widths):
         projected = empty_aligned(plan, (*x.shape[:2], widths.total), x.dtype)
         plan_linear(plan, projected, x=x, weight=weight, bias=bias)
         state_and_packing = {"sums": sums, "position": position, "cu_seqlens": cu_seqlens}
         plan_mix(plan, z, projected=projected, **state_and_packing, widths=widths, passes=passes)
         return
 
-    heads, groups, dim = widths
-    # If every tile starts with a sequence, none needs to repeat the block before it.
-    has_halo = cu_seqlens is not None or FUSED_SLOTS % sequences.slots_each != 0
-    across = ceil_div(heads * dim, FUSED_CHANNELS)
-    jobs = across * ceil_div(sequences.slot_count, FUSED_CLUSTER * (FUSED_SLOTS - has_halo))
     options = {"T": x.dtype, "Bias": bias.dtype, "kHeadDim": dim, "kSharedBytes": plan.target.shared_bytes}
     with streaming(plan, sums, position, sequences) as state:
         plan.launch(
@@ -152,15 +159,22 @@ def plan_project_and_mix(
         )
 
 
-def _can_fuse(plan: Plan, x: Tensor, weight: Tensor, widths: Widths, sequences: Sequences) -> bool:
-    """The fused kernel projects every slot whole, and a group's b and c again for each of its heads."""
-    slots_are_full = 3 * x.shape[0] * x.shape[1] >= 2 * STEPS * sequences.slot_count
-    has_its_types = (
-        plan.target.backend == HOPPER and x.dtype.itemsize == 2 and widths.head_dim in (8, 16, 32, 64)
-    )
-    repeated_columns = 2 * (widths.heads - widths.kv_heads) * widths.head_dim
-    wastes_little = slots_are_full and repeated_columns <= MIX_IN_COLUMNS
-    return has_its_types and wastes_little and can_map(x) and can_map(weight)
+def _can_fuse(plan: Plan, x: Tensor, weight: Tensor, widths: Widths) -> bool:
+    has_its_types = x.dtype.itemsize == 2 and widths.head_dim in (8, 16, 32, 64)
+    return plan.target.backend == HOPPER and has_its_types and can_map(x) and can_map(weight)
+
+
+def _members(patch: Patch, widths: Widths) -> int:
+    """How many heads of a group lie side by side in a row of the patch."""
+    heads, groups, dim = widths
+    return math.gcd(heads // groups, patch.columns // patch.lanes(dim), STEPS) if patch.parts(dim) == 1 else 1
+
+
+def _grouped_shared_bytes(patch: Patch, members: int) -> int:
+    """Room for the struct Shared of cuda_src/swr/grouped_backward.cuh, which asserts that it fits."""
+    sums, gates = (patch.rows - 2) * patch.columns, patch.threads // members
+    floats = patch.channels * (2 * STEPS * (sums + gates) + 4 * patch.rows * patch.columns)
+    return floats * F32.itemsize + (patch.rows + 1) * BLOCK_BYTES
 
 
 def _slices(projected: Tensor, widths: Widths) -> dict[str, Tensor]:

@@ -87,6 +87,9 @@ def _cases() -> Iterator[Case]:
         yield _case(kind, BF16, (2, 37), ODD)
     yield _case("mix backward", BF16, (1, 310), Widths(2, 2, 48), packing=PACKING)
     yield _case("mix backward", BF16, (2, 333), Widths(2, 2, 8))
+    yield _case("mix backward", BF16, (1, 310), Widths(24, 2, 16), packing=PACKING)
+    yield _case("mix backward", BF16, (2, 171), Widths(6, 3, 16), passes=1)
+    yield _case("mix backward", BF16, (2, 333), Widths(4, 1, 6))
     for kind in ("mix", "project and mix"):
         yield _case(kind, BF16, (5, 1), FULL, stateful=True)
         yield _case(kind, F16, (5, 3), GROUPED, stateful=True)
