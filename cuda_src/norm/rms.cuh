@@ -62,8 +62,10 @@ INLINE void rms_row(const RmsArgs<C>& args, const Place<C>& place, const RmsInpu
     y.finish();
 }
 
+// With many packs, ptxas would spill some of them for the sake of one more block on an SM.
 template <class C>
-__global__ void __launch_bounds__(C::kThreads) rms(const __grid_constant__ RmsArgs<C> args) {
+__global__ void __launch_bounds__(C::kThreads, C::kPacks > 16 ? 1 : 0)
+    rms(const __grid_constant__ RmsArgs<C> args) {
     const auto load = [&](const Place<C>& place) {
         return RmsInputs<C>{{place, place.row_of(args.x)},
                             {place, C::kGated ? place.row_of(args.gate) : nullptr}};

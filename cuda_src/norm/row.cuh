@@ -1,12 +1,11 @@
 // One row of an array, shared by kRowThreads neighbouring threads in packs of kWidth values.
 //
-// Each thread keeps kPacks packs in registers, so a norm can make several passes and read memory once. Every
-// thread has the first kWholePacks, which saves a test that costs as much as the work on a narrow pack. A row
-// may go on beyond the registers in two ways. With kLong each pass reads the rest again. With kSliced further
-// blocks take the further slices, and the sums come from moments.cuh. The order of a sum depends on nothing
-// but the row's length and type. See kernels/rows.py.
+// Each thread keeps kPacks packs in registers, so a norm can make several passes and read memory once. A row
+// may go on beyond those in two ways. With kLong each pass reads the rest again. With kSliced further blocks
+// take the further slices, and the sums come from moments.cuh. The order of a sum depends on nothing but the
+// row's length and type. See kernels/rows.py.
 //
-// Options: those of common/row_writer.cuh; kWholePacks, kLong, kSliced and kTurns.
+// Options: those of common/row_writer.cuh; kLong, kSliced and kTurns.
 #pragma once
 #include "common/divisor.cuh"
 #include "common/group_sum.cuh"
@@ -70,11 +69,12 @@ struct Place {
         return group_sum<C::kRowThreads>(total);
     }
 
+    // Only the last can lie beyond a whole row, and a test costs as much as the work on a narrow pack.
     template <class Visit>
     INLINE void for_each_held_pack(Visit visit) const {
         if (!columns) return;
         UNROLLED_FOR (int pack = 0; pack < C::kPacks; pack++) {
-            if (pack < C::kWholePacks || column(pack) < columns) visit(pack, column(pack));
+            if ((!C::kSliced && pack < C::kPacks - 1) || column(pack) < columns) visit(pack, column(pack));
         }
     }
 

@@ -66,11 +66,9 @@ class RowLayout:
         return THREADS if self.row_threads <= 32 else self.row_threads
 
     def options(self) -> dict[str, Any]:
-        whole_packs = min(self.columns // (self.width * self.row_threads), self.packs)
         return {
             "kWidth": self.width,
             "kPacks": self.packs,
-            "kWholePacks": 0 if self.is_sliced else whole_packs,
             "kLong": self.held * self.slices < self.columns,
             "kSliced": self.slices > 1,
             "kStaged": needs_stage(self.pack_bytes, self.packs, self.row_threads),
