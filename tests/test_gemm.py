@@ -30,9 +30,10 @@ from cuspear.kernels.gemm.hopper_tiles import HOPPER_TILES
 from cuspear.kernels.gemm.tile import Tile
 from cuspear.ops.dispatch import copy, dry_run
 from cuspear.runtime import libraries
-from cuspear.runtime.plan import round_up
+from cuspear.runtime.plan import ceil_div, round_up
 from cuspear.runtime.target import Target, pinned, planned_for
 from cuspear.testing.case import ROUNDED_ONCE
+from cuspear.testing.gemm_sweep import Work
 
 place = gemm_helpers.place
 
@@ -201,6 +202,24 @@ def test_tall_products_whose_tiles_go_row_by_row(place):
     check_product(place, 4099, 264, 1000)
     with pinned(gemm=Tile(128, 80, swapped=True)):
         check_product(place, 299, 2056, 200)
+
+
+@pytest.mark.parametrize("place", BACKENDS[:1], indirect=True)
+def test_a_single_wave_whose_tiles_go_in_patches(place):
+    with pinned(gemm=Tile(64, 64)):
+        check_product(place, 650, 584, 200)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "case"),
+    [(3072, 768, 4096, "tn"), (440, 4096, 4096, "nt"), (700, 4096, 4096, "nt"), (4038, 1152, 3456, "nn")],
+)
+def test_the_chosen_tiles_leave_little_of_the_card_idle(m, n, k, case):
+    target = Target()
+    tile = Work((m, n, k), layout=case).planned_tile(target)
+    down, across = (n, m) if tile.swapped else (m, n)
+    slots = round_up(ceil_div(down, tile.m) * ceil_div(across, tile.n) * tile.splits, target.sm_count)
+    assert m * n * tile.splits / (slots * tile.m * tile.n) > 0.9
 
 
 def test_a_batch_of_tiny_matrices_is_read_where_it_lies():

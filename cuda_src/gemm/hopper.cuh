@@ -98,20 +98,6 @@ struct Hopper {
         return {args.b, outer, inner, first_column(job), args.epilogue.n, down()};
     }
 
-    // By the producer's warp, which returns its first job. A short product's time is mostly latency, so the
-    // maps are asked for before anything else.
-    INLINE Job set_up() const {
-        if (ptx::lane() == 0) {
-            ptx::prefetch(args.b.whole);
-            ptx::prefetch(args.a.whole);
-        }
-        const Job job = args.schedule.job(first_job());
-        loads_of_a(job).prefetch_edge_map();
-        loads_of_b(job).prefetch_edge_map();
-        shared.ring.init(4 * kSharers);
-        return job;
-    }
-
     // By one thread, given its first job.
     INLINE void produce(Job job) const {
         typename Ring::Cursor at;
@@ -219,10 +205,19 @@ INLINE void run_hopper(const HopperArgs<C>& args) {
     using Block = Hopper<C>;
     const Block block = {args, dynamic_shared<typename Block::Shared, C::kSharedBytes>()};
     const int warp = ptx::warp();
+    // A short product's time is mostly latency, so three warps share the set-up.
     Job first = {};
     if (warp == 0) {
-        first = block.set_up();
-    } else if (threadIdx.x == kWarpSize) {
+        if (ptx::lane() == 0) {
+            ptx::prefetch(args.b.whole);
+            ptx::prefetch(args.a.whole);
+        }
+        first = args.schedule.job(Block::first_job());
+        block.loads_of_a(first).prefetch_edge_map();
+        block.loads_of_b(first).prefetch_edge_map();
+    } else if (warp == 1) {
+        block.shared.ring.init(4 * Block::kSharers);
+    } else if (threadIdx.x == 2 * kWarpSize) {
         if constexpr (C::kStoresByTma) ptx::prefetch(args.out);
         if constexpr (C::kStagesAddend) ptx::prefetch(args.addend);
     }

@@ -21,6 +21,7 @@ from cuspear.runtime.tensor_map import TensorMap
 
 FINISH_THREADS = 128
 SMALL_WARPS = 4
+PATCH_ROWS = 4  # Of tiles.
 
 
 def hopper(plan: Plan, product: Product, tile: Tile) -> None:
@@ -100,14 +101,20 @@ def _follows(a: Tensor, b: Tensor) -> dict[str, int]:
 
 
 def _with_band(tile: Tile, product: Product, sm_count: int) -> Tile:
-    """Reading is up to a fifth faster if neighbouring blocks share the larger operand.
+    """Reading is up to a fifth faster if neighbouring blocks share their operands, above all the larger.
 
-    A tall product then needs bands of one tile, which suit L2 only if b is short or there is a single wave.
+    In a single wave with many tiles both ways, they should then form compact patches. A tall product needs
+    bands of one tile, which suit L2 only if b is short or there is a single wave.
     """
+    if tile.cluster * tile.across > 1:
+        return tile
     rows, columns = tile_counts(tile, product)
+    is_one_wave = rows * columns <= sm_count
+    if is_one_wave and min(rows, columns) >= 2 * PATCH_ROWS:
+        return replace(tile, band=PATCH_ROWS * tile.m)
     is_tall = product.a.shape[-2] > product.b.shape[-2]
-    suits_l2 = (tile.swapped and product.b.shape[-2] <= tile.band) or rows * columns <= sm_count
-    return replace(tile, band=tile.m) if is_tall and suits_l2 and tile.cluster == tile.across == 1 else tile
+    suits_l2 = is_one_wave or (tile.swapped and product.b.shape[-2] <= tile.band)
+    return replace(tile, band=tile.m) if is_tall and suits_l2 else tile
 
 
 def _operand_maps(operand: Tensor, extent: int, blocks: int, tf32: bool) -> dict[str, TensorMap]:
