@@ -61,6 +61,8 @@ def suits(tile: Tile, kind: Kind) -> bool:
     # A transposed operand is loaded in panels of at least 32, and a gated half stored in ones of at least 16.
     if tile.n % 32 and (kind.gated or (kind.a if tile.swapped else kind.b).is_transposed):
         return False
+    if tile.n == 32 and kind.a.is_transposed and kind.b.is_transposed:  # Its long sums read half lines.
+        return False
     if tile.across > 1 and kind.a.alignment == kind.b.alignment == STEP_BYTES:
         return False
     is_heavy = kind.has_addend and (kind.has_activation or not kind.can_stage_addend)
