@@ -69,7 +69,7 @@ struct SplitProducts {
     // The weights move down through `s` as they are used.
     template <class Tile>
     INLINE void add_values(Strip<C> (&strips)[kStrips], Scores& s, Tile& v) {
-        constexpr int kPanel = Tile::kPanelColumns;
+        constexpr int kPanel = Tile::kPanelColumns, kBatch = kStrips > 1 || C::kDim > 192 ? 32 : 64;
 #pragma unroll 1
         for (int key = 0; key < C::kKeys; key += 8 * kRun) {
             Left a[kStrips][kRun];
@@ -79,7 +79,7 @@ struct SplitProducts {
             }
             UNROLLED_FOR (int channel = 0; channel < C::kDim; channel += 8) {
                 // This also keeps ptxas from starting more products than it has registers for.
-                if (channel > 0 && channel % (64 / kStrips) == 0 && channel >= strips[0].problem.dim) break;
+                if (channel > 0 && channel % kBatch == 0 && channel >= strips[0].problem.dim) break;
                 Right b[kRun];
                 UNROLLED_FOR (int j = 0; j < 2 * kRun; j++) {
                     const float* mine =
