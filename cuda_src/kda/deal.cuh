@@ -270,7 +270,8 @@ struct Dealer {
 template <class C>
 __global__ void __launch_bounds__(C::kThreads) deal(const __grid_constant__ DealArgs args) {
     __shared__ typename Dealer<C>::Shared shared;
-    ptx::wait_for_previous_launch();
+    // Narrow scans that start while this block still holds an SM were measured to take a third longer.
+    ptx::wait_for_previous_launch_and_hold_next();
     Dealer<C>{args, shared}.deal();
 }
 

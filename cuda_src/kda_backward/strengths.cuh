@@ -6,6 +6,7 @@
 // Options: Beta.
 #pragma once
 #include "common/activation.cuh"
+#include "common/divisor.cuh"
 #include "common/pack.cuh"
 #include "ptx/grid.cuh"
 
@@ -25,9 +26,10 @@ struct StrengthsArgs {
 
 template <class C>
 __global__ void strengths(const __grid_constant__ StrengthsArgs<C> args) {
-    const i64 index = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-    const int head = index % args.heads, row = index / args.heads;
-    const int batch = row / args.tokens, token = row % args.tokens;
+    u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+    const int token = split_off(index, args.tokens),
+              head = split_off(index, args.heads);  // As strengths lie.
+    const i64 batch = index;
     ptx::wait_for_previous_launch();
     if (batch >= args.batch) return;
     const float raw = convert<float>(*args.beta.at(batch, token, head));

@@ -13,4 +13,11 @@ INLINE void wait_for_previous_launch() {
 #endif
 }
 
+// The same, but the next launch does not start until this one has ended.
+INLINE void wait_for_previous_launch_and_hold_next() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 }  // namespace cuspear::ptx
