@@ -140,6 +140,11 @@ def test_one_huge_gate_does_not_swallow_later_ones(device):
     assert_matches_oracle(device, one_head(15, g=g, beta=[1] + [0] * 14))
 
 
+def test_the_widest_keys_with_a_partial_strip_of_values(device):
+    problem = Problem(1, 19, 2, key_dim=256, value_dim=200, stateful=True)
+    assert_matches_oracle(device, drawn(problem), **problem.options)
+
+
 @pytest.mark.parametrize("key_dim", [136, 256])
 def test_wide_heads_keep_the_accuracy_of_float32(device, key_dim):
     problem = Problem(1, 40, 2, key_dim=key_dim, value_dim=72, dtype=F32, stateful=True)

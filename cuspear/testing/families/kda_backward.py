@@ -73,7 +73,6 @@ def _cases() -> Iterator[Case]:
     yield case(Problem(1, 240, 2, value_dim=32, packing=SHORT_PACKING, stateful=True))
     yield case(replace(narrow, gate=SOFTPLUS, value_dim=128, dtype=F16))
     yield case(Problem(2, 70, 2, SOFTPLUS, key_heads=1, key_dim=21, value_dim=37, dtype=F32, stateful=True))
-    yield case(Problem(1, 19, 2, key_dim=256, value_dim=200, stateful=True))
     yield case(Problem(2, 40, 2, key_dim=21, value_dim=37, stateful=True))
     yield case(Problem(1, 560, 2, packing=UNEVEN_PACKING))
     yield case(Problem(1, 580, 2, packing=UNEVEN_PACKING, stateful=True))
