@@ -11,6 +11,7 @@ from cuspear.dtypes import Shape
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.scan import STEPS, Patch, Sequences
 from cuspear.runtime.plan import ceil_div, next_power_of_two, round_up
+from cuspear.runtime.target import HOPPER_ARCH
 from cuspear.runtime.tensor import VECTOR_BYTES, Tensor
 
 BATCH, TOKEN, HEAD, CHANNEL = range(4)
@@ -18,7 +19,7 @@ THREADS = 128
 # A box cut from a longer row has this many, so that the blocks around it add little and its runs are long.
 CUT_TOKENS, TIME_MAJOR_CUT_TOKENS = 64, 128
 MAX_TOKENS = 512  # Of all its rows, since each may start a block.
-MAX_SHARED_BYTES = 96 * 1024
+MAX_SHARED_BYTES = 75 * 1024  # Three fit on an SM.
 LISTED_BLOCK_BYTES = 16
 RAGGED_TOKENS = 128  # Boxes are faster for unaligned time-major rows up to here, going forward.
 MOST_CHANNELS = 5  # Of a thread.
@@ -45,14 +46,16 @@ class Lanes(NamedTuple):
     def parts(self, dim: int) -> int:
         return ceil_div(dim, self.threads * self.channels)
 
-    def options(self, time_major: bool, backward: bool) -> dict[str, Any]:
+    def options(self, patch: Patch, arch: str) -> dict[str, Any]:
+        """For the kernel that stands in for `patch`. Only on Hopper does the backward fit 128 registers."""
+        resident = 6 if not patch.backward else 4 if arch == HOPPER_ARCH else 3
         return {
-            "kTimeMajor": time_major,
+            "kTimeMajor": patch.time_major,
             "kLanes": self.threads,
             "kChannels": self.channels,
             "kInterleaved": self.interleaved,
             "kThreads": THREADS,
-            "kResident": (512 if backward else 768) // THREADS,
+            "kResident": resident,
         }
 
 
@@ -87,7 +90,7 @@ def cover_with_boxes(
     arrays = arrays | {"a": a[..., None].broadcast_to((*a.shape, lanes.parts(whole[CHANNEL])))}
     gates = THREADS * STEPS // lanes.threads  # One whole block for each thread.
     packing, position = sequences.fields["packing"], sequences.fields["position"]
-    while True:  # Only views with very short runs need a second try, since each run takes whole chunks.
+    while True:  # Short runs may need further tries, since each takes whole chunks.
         size = _box_size(whole, lanes, gates, TIME_MAJOR_CUT_TOKENS if time_major else CUT_TOKENS)
         is_cut = size[TOKEN] < whole[TOKEN]
         overhang = STEPS - 1 if is_cut and (sequences.is_packed or position.size) else 0
@@ -101,7 +104,7 @@ def cover_with_boxes(
         shared_bytes = byte + capacity * LISTED_BLOCK_BYTES
         if shared_bytes <= MAX_SHARED_BYTES:
             break
-        gates //= 2
+        gates = gates * 3 // 4
 
     counts = [ceil_div(n, step) for n, step in zip(whole, size, strict=True)]
     boxes = {

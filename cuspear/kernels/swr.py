@@ -48,7 +48,7 @@ def plan_forward(
         patch, types = patch.fitted(u, y), {"T": u.dtype, "Gate": a.dtype}
         if suits_boxes(patch, sequences, u, y):
             lanes = Lanes.of((TIME_MAJOR_BACKWARD if patch.time_major else BACKWARD).fitted(u, y), u)
-            options = lanes.options(patch.time_major, backward=False)
+            options = lanes.options(patch, plan.target.arch)
             kernel = Kernel("swr/box_forward.cuh", "swr::box_forward", **types, **options)
             cover = cover_with_boxes({"a": a, "u": u, "y": y}, sequences, lanes, patch.time_major)
             plan.launch(kernel, **cover, state=state, passes=passes)
@@ -85,7 +85,7 @@ def plan_backward(
         with in_parts(plan, da, (lanes or patch).parts(dim)) as parts:
             types = {"T": u.dtype, "Gate": a.dtype, "GateGradient": parts.dtype}
             if lanes:
-                options = lanes.options(patch.time_major, backward=True)
+                options = lanes.options(patch, plan.target.arch)
                 kernel = Kernel("swr/box_backward.cuh", "swr::box_backward", **types, **options)
                 arrays = {"a": a, "u": u, "dy": dy, "da": parts, "du": du}
                 plan.launch(
