@@ -57,7 +57,7 @@ def _quad_columns(product: Product, sm_count: int) -> int:
 
 def _resident_warps(data_registers: int) -> int:
     """Those that an SM holds, with 128, 168 or 255 registers a lane, given those for its loads and sums."""
-    return 16 if data_registers <= 88 else 12 if data_registers <= 112 else 8
+    return 16 if data_registers <= 84 else 12 if data_registers <= 112 else 8
 
 
 def _power_of_two(least: int) -> int:
