@@ -8,6 +8,7 @@ from cuspear.runtime.tensor_map import can_map
 
 GATHER_TILES = tuple(Tile(m, 128) for m in (256, 192, 128, 64, 32))
 MAX_SPLITS = 64
+TALL_RATIO = 16  # From this M / N on, b is cheap to copy, and Hopper's other tiles gain more than that.
 MAX_PORTABLE_ROWS = 2048  # With mma.sync, gathering costs a tenth more, and beyond this a copy costs less.
 
 # Fitted to an H100. Rates are in bytes a clock, for each SM.
@@ -20,8 +21,9 @@ SECOND_LAUNCH = 5400
 
 def can_gather(product: Product, target: Target) -> bool:
     """If b has to be copied anyway, the copy may as well transpose it."""
-    has_kernel = target.backend == HOPPER or (product.tf32 and product.a.shape[-2] <= MAX_PORTABLE_ROWS)
-    return has_kernel and can_map(as_stored(without_repeats(product.b)))
+    m, n = product.a.shape[-2], product.b.shape[-2]
+    pays = m < TALL_RATIO * n if target.backend == HOPPER else product.tf32 and m <= MAX_PORTABLE_ROWS
+    return pays and can_map(as_stored(without_repeats(product.b)))
 
 
 def costed_gather_tiles(product: Product, sm_count: int) -> list[tuple[float, Tile, int]]:
