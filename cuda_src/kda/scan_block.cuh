@@ -46,6 +46,7 @@ struct ScanBlock {
         HeadBias<C> biases[C::kProducers];
         Ring ring;
         Route routes[C::kDealt ? C::kWarps : 1];
+        Stint parked[C::kWarps][2];
     };
 
     const Scans<C>& scans;
@@ -194,18 +195,17 @@ struct ScanBlock {
         return stint;
     }
 
-    INLINE int scanners() const { return C::kDealt ? uniform(shared.routes[warp].scanners) : C::kScanners; }
+    INLINE int scanners() const { return C::kDealt ? shared.routes[warp].scanners : C::kScanners; }
 
     // Does `work`, which needs every register, with the stints out of the way.
     template <class Work>
     INLINE void with_parked(Stint& first, Stint& second, Work work) const {
-        if constexpr (!C::kDealt) return work();
-        Stint(&parked)[2] = shared.routes[warp].parked;
+        Stint(&parked)[2] = shared.parked[warp];
         __syncwarp();
         if (ptx::fresh_lane() == 0) parked[0] = first, parked[1] = second;
         __syncwarp();
         work();
-        first = parked[0].as_uniform(), second = parked[1].as_uniform();
+        first = parked[0], second = parked[1];
     }
 
     INLINE void let_chunks_pass() {

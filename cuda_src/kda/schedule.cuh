@@ -71,8 +71,6 @@ struct Stint : Piece {
     int begin, end;  // Turns.
 
     INLINE bool exists() const { return index >= 0; }
-    // For the compiler's view of the loops that these steer.
-    INLINE Stint as_uniform() const { return {*this, head, uniform(index), uniform(begin), uniform(end)}; }
     INLINE int chunk_at(int turn) const { return goes_back ? run.chunks() - 1 - turn : turn; }
 };
 
@@ -84,7 +82,6 @@ struct Route {
     Piece window[kWindow];  // A copy of some, since short ones would wait for their own loads.
     Cut to;
     int pieces, scanners, first_in_window;
-    Stint parked[2];  // While the warp needs its registers for chunks.
 
     INLINE Stint start(const Schedule& schedule) {
         const int share = gridDim.x - 1 - blockIdx.x;
@@ -98,7 +95,7 @@ struct Route {
         if (pieces == 0) return {{}, 0, -1};
         Stint stint = at(schedule, from.head, from.piece);
         stint.end = min(stint.end, from.turn);
-        return (stint.begin < from.turn ? stint : after(schedule, stint)).as_uniform();
+        return stint.begin < from.turn ? stint : after(schedule, stint);
     }
 
     INLINE Stint after(const Schedule& schedule, Stint stint) {
@@ -106,7 +103,7 @@ struct Route {
         const bool wraps = stint.index + 1 == pieces;
         Stint next = at(schedule, stint.head + wraps, wraps ? 0 : stint.index + 1);
         if (next.begin == next.turns()) next.index = -1;
-        return next.as_uniform();
+        return next;
     }
 
   private:

@@ -5,9 +5,6 @@
 
 namespace cuspear::kda {
 
-// Telling the compiler that the warp agrees lets it keep x in a uniform register.
-INLINE int uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
-
 // Consecutive tokens of one sequence.
 struct TokenRun {
     int batch, token, length;
@@ -46,6 +43,8 @@ struct Slot {
         const int piece = slot - first(sequence);
         TokenRun run = TokenRun::of(packing, sequence).from_chunk(piece * kChunks);
         run.length = piece < 0 ? 0 : clamp(run.length, 0, kTokens);
+        // Telling the compiler that the warp agrees lets it keep these in uniform registers.
+        const auto uniform = [](int x) { return __shfl_sync(kWholeWarp, x, 0); };
         return {{uniform(run.batch), uniform(run.token), uniform(run.length)}, sequence == packing.count};
     }
 };

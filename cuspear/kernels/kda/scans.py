@@ -27,7 +27,7 @@ ROWS_AHEAD = 4  # Chunks of v that a scanner has asked for.
 MAX_BLOCK_CHUNKS = 32  # Of average sequences that share a block. More would let uneven lengths pile up.
 BLOCK_START_CHUNKS = 3  # What it costs a block to fill its ring.
 DEALT_CHUNK = 1.25  # The most that following a schedule stretches a chunk.
-ROUTE_BYTES = 384
+ROUTE_BYTES, STINT_BYTES = 288, 48
 FLAG_THREADS = 256
 U8 = np.dtype(np.uint8)
 
@@ -64,7 +64,8 @@ class Roles:
     def shared_bytes(self, keys: int, itemsize: int) -> int:
         rows = self.scanners * ROWS_AHEAD * CHUNK * STRIP * itemsize
         biases, routes = self.producers * (4 * keys + 16), ROUTE_BYTES * (self.warps if self.is_dealt else 1)
-        return self.stages * (_chunk_bytes(keys, itemsize) + 16) + rows + biases + routes
+        parked = 2 * STINT_BYTES * self.warps
+        return self.stages * (_chunk_bytes(keys, itemsize) + 16) + rows + biases + routes + parked
 
     def fitted(self, target: Target, inputs: Inputs) -> "Roles":
         """These roles, cut down to the head's size and the card's shared memory."""

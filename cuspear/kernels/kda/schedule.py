@@ -12,7 +12,7 @@ DEAL_THREADS = 512
 SHORT_ROW, LONG_ROW = 4, 8  # The ints of a Totals or a Cut, and of a Piece or a Segment.
 STATE_CHUNKS = 2  # To load and store a state.
 LAUNCH_CHUNKS = 16  # The three further launches of a scan in segments.
-NARROW_CHUNK, CORRECTION, JOIN = 0.59, 0.3, 0.65  # See the struct Costs.
+NARROW_CHUNK, CORRECTION, JOIN = 0.59, 0.3, 1.3  # See the struct Costs.
 
 NO_SCHEDULE = {
     **dict.fromkeys(("totals", "pieces", "cuts", "segments"), Tensor.absent(2, I32)),
