@@ -23,12 +23,11 @@ struct SplitFragment {
     }
 };
 
-template <class C, int kStrips>
+// With kIsTransposed, `scores` takes k for q and q for k, and gives the very same bits.
+template <class C, int kStrips, bool kIsTransposed = false>
 struct SplitProducts {
     using Scores = float[kStrips][C::kKeys / 2];
     static constexpr int kRun = 2;
-    using Left = SplitFragment<4, true>;
-    using Right = SplitFragment<2, false>;
 
     template <class Tile>
     INLINE void begin(const Tile&, int) {}
@@ -44,7 +43,7 @@ struct SplitProducts {
             for (int channel = 0; channel < kPanel; channel += 8 * kRun) {
                 if (C::kDim % kPanel && panel * kPanel + channel >= C::kDim) break;
                 u32 words[4];
-                Left a[kStrips][kRun];
+                SplitFragment<4, !kIsTransposed> a[kStrips][kRun];
                 UNROLLED_FOR (int i = 0; i < kStrips * kRun; i++) {
                     const u32 mine = QueryTile::offset(lane % 16, channel + i % kRun * 8 + lane / 16 * 4);
                     ptx::load_matrices<false>(words, q.box(panel, first_row + i / kRun * 16) + mine);
@@ -52,7 +51,7 @@ struct SplitProducts {
                         a[i / kRun][i % kRun].set(w, __uint_as_float(words[w]));
                 }
                 UNROLLED_FOR (int key = 0; key < C::kKeys; key += 8) {
-                    Right b[kRun];
+                    SplitFragment<2, kIsTransposed> b[kRun];
                     UNROLLED_FOR (int j = 0; j < kRun; j += 2) {
                         const u32 mine = KeyTile::offset(lane % 8, channel + 8 * j + lane / 8 * 4);
                         ptx::load_matrices<false>(words, k.box(panel, key) + mine);
@@ -69,18 +68,23 @@ struct SplitProducts {
     // The weights move down through `s` as they are used.
     template <class Tile>
     INLINE void add_values(Strip<C> (&strips)[kStrips], Scores& s, Tile& v) {
-        constexpr int kPanel = Tile::kPanelColumns, kBatch = kStrips > 1 || C::kDim > 192 ? 32 : 64;
+        add_values(strips, s, v, strips[0].problem.dim);
+    }
+    template <class Tile>
+    INLINE void add_values(Strip<C> (&strips)[kStrips], Scores& s, Tile& v, int dim) {
+        constexpr int kPanel = Tile::kPanelColumns, kRun = C::kKeys > 8 ? SplitProducts::kRun : 1;
+        constexpr int kBatch = kStrips > 1 || C::kDim > 192 ? 32 : 64;
 #pragma unroll 1
         for (int key = 0; key < C::kKeys; key += 8 * kRun) {
-            Left a[kStrips][kRun];
+            SplitFragment<4, true> a[kStrips][kRun];
             UNROLLED_FOR (int i = 0; i < kStrips; i++) {
                 UNROLLED_FOR (int j = 0; j < 4 * kRun; j++) a[i][j / 4].set(j % 2 * 2 + j / 2 % 2, s[i][j]);
                 UNROLLED_FOR (int j = 4 * kRun; j < C::kKeys / 2; j++) s[i][j - 4 * kRun] = s[i][j];
             }
             UNROLLED_FOR (int channel = 0; channel < C::kDim; channel += 8) {
                 // This also keeps ptxas from starting more products than it has registers for.
-                if (channel > 0 && channel % kBatch == 0 && channel >= strips[0].problem.dim) break;
-                Right b[kRun];
+                if (channel > 0 && channel % kBatch == 0 && channel >= dim) break;
+                SplitFragment<2, false> b[kRun];
                 UNROLLED_FOR (int j = 0; j < 2 * kRun; j++) {
                     const float* mine =
                         v.at(lanes_first_column() + j % 2, channel % kPanel + ptx::lane() / 4);
@@ -92,11 +96,13 @@ struct SplitProducts {
     }
 
   private:
+    template <class Left, class Right, int kRun>
     static INLINE void add_product(float* sums, const Left (&a)[kRun], const Right (&b)[kRun]) {
         float d[4] = {};
         UNROLLED_FOR (int j = 0; j < kRun; j++) {
-            ptx::mma<float>(d, a[j].low, b[j].high[0], b[j].high[1]);
+            if (!kIsTransposed) ptx::mma<float>(d, a[j].low, b[j].high[0], b[j].high[1]);
             ptx::mma<float>(d, a[j].high, b[j].low[0], b[j].low[1]);
+            if (kIsTransposed) ptx::mma<float>(d, a[j].low, b[j].high[0], b[j].high[1]);
         }
         UNROLLED_FOR (int j = 0; j < kRun; j++) ptx::mma<float>(d, a[j].high, b[j].high[0], b[j].high[1]);
         UNROLLED_FOR (int i = 0; i < 4; i++) sums[i] += d[i];

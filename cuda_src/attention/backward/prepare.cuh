@@ -65,8 +65,12 @@ INLINE void find_peaks(Statistics (&queries)[2], const Block& block) {
     }
 }
 
+// With narrow floats, ptxas would spill to fit more blocks than this. Elsewhere its own choice is best.
 template <class C>
-__global__ void __launch_bounds__(C::kWarps* kWarpSize, kIsHalf<typename C::T> ? 0 : 2)
+constexpr int kLeastBlocks = !kIsHalf<typename C::T> && C::kDim <= 64 ? 4 : 0;
+
+template <class C>
+__global__ void __launch_bounds__(C::kWarps* kWarpSize, kLeastBlocks<C>)
     prepare(const __grid_constant__ PrepareArgs<C> args) {
     using Block = Sweep<C, 1, 1>;
     static_assert(Block::kStrips == 1 && !C::kIsKeySide);

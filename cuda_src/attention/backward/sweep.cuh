@@ -4,8 +4,8 @@
 // kUsesWgmma, on Hopper; kIsPaired, if two warps have each row.
 #pragma once
 #include "attention/backward/scores.cuh"
-#include "attention/backward/split_products.cuh"
 #include "attention/backward/warpgroup_products.cuh"
+#include "attention/split_products.cuh"
 #include "attention/warp_products.cuh"
 
 namespace cuspear::attention {
