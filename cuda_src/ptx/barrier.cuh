@@ -65,12 +65,17 @@ INLINE void named_arrive(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// The two halves of a sync of the cluster, which orders barrier set-up and not data.
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
 // Syncs every thread of a cluster of kBlocks. It orders barrier set-up and exits, not data.
 template <int kBlocks>
 INLINE void cluster_sync() {
     __syncthreads();
     if constexpr (kBlocks > 1) {
-        asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+        cluster_arrive();
+        cluster_wait();
     }
 }
 

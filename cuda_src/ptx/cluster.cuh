@@ -4,10 +4,6 @@
 
 namespace cuspear::ptx {
 
-// The two halves of a sync of the cluster, which orders barrier set-up and not data.
-INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-
 // Stores 16 bytes at the twin of `target` in block `rank`, and counts them on the twin of `landed`.
 INLINE void send(int rank, void* target, const float (&values)[4], Barrier& landed) {
     asm volatile(
