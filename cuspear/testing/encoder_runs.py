@@ -12,7 +12,7 @@ from cuspear.arrays import asarray, asnumpy
 from cuspear.dtypes import F32, Array
 from cuspear.graph import Graph, capture
 from cuspear.kernels.attention import flash_tiling
-from cuspear.kernels.gemm import tiling as gemm_tiling
+from cuspear.kernels.gemm.hopper_tiles import HOPPER_TILES
 from cuspear.kernels.gemm.portable import PORTABLE_TILES
 from cuspear.models import GlmVisionTower, SamEncoder
 from cuspear.profiler import compare, trace
@@ -93,7 +93,7 @@ def sam_forward(sam: SamEncoder) -> Forward:
 
 def gemm_pins(target: Target) -> Pins:
     """Each tile for all the products at once. A product that it does not fit keeps its planned tile."""
-    tiles = gemm_tiling.HOPPER_TILES if target.backend == HOPPER else PORTABLE_TILES
+    tiles = HOPPER_TILES if target.backend == HOPPER else PORTABLE_TILES
     return {f"GEMM {tile}": {"gemm": tile} for tile in tiles}
 
 
