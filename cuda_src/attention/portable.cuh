@@ -27,7 +27,8 @@ struct Portable {
     static constexpr int kThreads = C::kWarps * kWarpSize, kStrips = C::kRows / (16 * C::kWarps);
     // For sequences of a few tokens, where the time is that of the instructions around the products.
     static constexpr bool kIsTiny = C::kRows == 16 && C::kKeys == 16;
-    static constexpr int kLeastResident = kIsHalf<T> ? 0 : 1;  // With 0, ptxas may spill to fit more blocks.
+    // With 0, ptxas may spill to fit more blocks, as it does beside float or a mask read in pairs.
+    static constexpr int kLeastResident = kIsHalf<T> && kKeyAlignment<typename C::Score> == 1 ? 0 : 1;
     using Products = ForwardProducts<C, kStrips>;
     using KeyTile = OperandTile<C, C::kKeys>;
     struct Shared {
