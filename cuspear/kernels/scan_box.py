@@ -48,7 +48,7 @@ class Lanes(NamedTuple):
 
     def options(self, patch: Patch, arch: str) -> dict[str, Any]:
         """For the kernel that stands in for `patch`. Only on Hopper does the backward fit 128 registers."""
-        resident = 6 if not patch.backward else 4 if arch == HOPPER_ARCH else 3
+        resident = 6 if not patch.backward else 4 if arch == HOPPER_ARCH else 2
         return {
             "kTimeMajor": patch.time_major,
             "kLanes": self.threads,
