@@ -75,7 +75,7 @@ def plan_conv_backward(
         kWidth=width,
         kChannels=channels,
         kSteps=steps,
-        kInFlight=_in_flight(channels * width, tiles > 0, state is not None),
+        kInFlight=_in_flight(channels * width, tiles > 0, bool(state or bias)),
         kHasBias=bias is not None,
         kHasState=state is not None,
         kColumns=columns,
@@ -127,8 +127,8 @@ def _has_adjacent_rows(x: Tensor) -> bool:
     return x.shape[1] == 1 or (x.shape[1] > 1 and x.strides[0] == x.shape[1] * x.strides[1])
 
 
-def _in_flight(taps: int, is_tiled: bool, has_state: bool) -> int:
+def _in_flight(taps: int, is_tiled: bool, has_state_or_bias: bool) -> int:
     """The tokens that a thread loads at a time, in the registers that its `taps` weights leave."""
     if taps > 8:
         return 12 if taps <= 14 else 8
-    return 18 if has_state else 20 if is_tiled else 24
+    return 18 if has_state_or_bias else 20 if is_tiled else 24
