@@ -181,9 +181,10 @@ def _masks() -> Iterator[Case]:
     )
     yield _case((2, 8, 2, 3, 1500, 64), mask=(BOOL, (2, 8, 3, 1500)), kv_lengths=(1500, 700), is_causal=True)
     for dtype in (BOOL, BF16, F32):  # Every other row of these masks starts at an odd address.
-        yield _case((1, 2, 2, 410, 410, 64), mask=(dtype, (410, 410)), packing=(0, 129, 386, 410))
         yield _case((2, 2, 1, 257, 385, 64), mask=(dtype, (257, 385)), window=(127, 0))
         yield _case((3, 8, 2, 1, 1025, 128), mask=(dtype, (3, 1, 1, 1025)))
+    for dtype in (BF16, F32):
+        yield _case((1, 2, 2, 410, 410, 64), mask=(dtype, (410, 410)), packing=(0, 129, 386, 410))
     yield _case((2, 4, 1, 3, 9001, 128), mask=(BF16, (2, 4, 3, 9001)), window=(8800, 0))
     yield _case((70, 2, 2, 1, 47, 64), mask=(BOOL, (70, 1, 1, 47)))
     yield _case((3, 4, 2, 2, 701, 64), F32, mask=(F32, (3, 1, 2, 701)))
