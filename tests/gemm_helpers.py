@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F64
+from cuspear.ops.dispatch import dry_run
 from cuspear.runtime.plan import round_up
-from cuspear.runtime.target import HOPPER, PORTABLE, backends
+from cuspear.runtime.target import HOPPER, PORTABLE, Target, backends
 
 BACKENDS = [pytest.param(name, marks=pytest.mark.cuda) for name in (HOPPER, PORTABLE)]
 TILE_EDGES = (8, 16, 64, 128, 160, 192, 256)
@@ -90,6 +91,17 @@ def place(request):
         pytest.skip(f"this GPU cannot run the {request.param} back end")
     with cs.backend(request.param):
         yield Place("cuda")
+
+
+def planned_views(call, names, backend=HOPPER):
+    """The views that `call`, on NumPy arrays, would hand to kernels as the arguments `names`."""
+    with dry_run(Target(backend=backend)) as plans:
+        call()
+    views = []
+    for arguments in (launch.arguments for plan in plans for launch in plan.launches):
+        offsets = {field.offset for field in arguments.fields if field.name in names}
+        views += [view for offset, view in arguments.pointers if offset in offsets]
+    return views
 
 
 def _poison(dtype):

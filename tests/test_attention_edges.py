@@ -15,13 +15,14 @@ from attention_helpers import (
     formula,
     random_qkv,
 )
-from gemm_helpers import LAYOUTS, gpu_only, normal
+from gemm_helpers import LAYOUTS, Place, gpu_only, normal, planned_views
 
 import cuspear as cs
 from cuspear.dtypes import BF16, F32, I32
 from cuspear.ops.dispatch import copy
 from cuspear.runtime import libraries
 from cuspear.runtime.guards import GuardedMemory
+from cuspear.runtime.target import HOPPER, PORTABLE
 
 place = gemm_helpers.place
 every_rung = pytest.mark.parametrize(
@@ -60,11 +61,25 @@ def test_more_than_65535_sequences_or_heads(place, attention, batch, heads):
 
 
 @every_rung
+@both_precisions
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_any_view_is_read(place, attention, layout):
-    arrays = random_qkv(2, 2, 1, 70, 90)
+def test_any_view_is_read(place, attention, layout, dtype):
+    arrays = random_qkv(2, 2, 1, 70, 90, dtype=dtype)
     out = attention(*(place.view(x, layout) for x in arrays), is_causal=True)
     assert_near(out, formula(*arrays, is_causal=True)[0])
+
+
+@both_precisions
+@pytest.mark.parametrize("backend", [HOPPER, PORTABLE])
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize(("queries", "dim"), [(1, DIM), (20, DIM), (20, 37)])
+def test_narrow_copies_get_contiguous_channels(queries, dim, layout, backend, dtype):
+    """One float32 is a whole cp.async, so an alignment of 4 bytes does not show that the next one follows."""
+    arrays = random_qkv(2, 2, 1, queries, 90, dim, dtype)
+    for index, x in enumerate(arrays):
+        qkv = [*arrays[:index], Place("cpu").view(x, layout), *arrays[index + 1 :]]
+        views = planned_views(lambda qkv=qkv: cs.flash_attention(*qkv), ["q", "k", "v"], backend)
+        assert [view.strides[-1] for view in views] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)

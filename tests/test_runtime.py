@@ -80,6 +80,14 @@ def test_the_vector_width_follows_the_address_and_every_stride():
     assert tensor.swapaxes().is_vectorized(axis=0)
 
 
+def test_runs_of_one_element_still_need_a_contiguous_axis():
+    tensor = Tensor.contiguous(0, (4, 16), BF16)
+    assert [tensor[:, 2:].has_runs(width) for width in (1, 2, 4)] == [True, True, False]
+    assert tensor[:, 1:].has_runs() and tensor.swapaxes()[:, :1].has_runs()
+    strided = [tensor[:, ::2], tensor[:, ::-1], tensor.swapaxes(), tensor[:, :1].broadcast_to((4, 16))]
+    assert not any(x.has_runs() for x in strided)
+
+
 def test_tma_takes_only_aligned_rows_that_run_forwards():
     tensor = Tensor.contiguous(0, (4, 16), BF16)
     assert can_map(tensor[::2, 8:])

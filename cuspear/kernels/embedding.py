@@ -59,7 +59,7 @@ def plan_embedding_backward(
     width = math.gcd(dim, VECTOR_BYTES // F32.itemsize)
 
     def readable(x: Tensor, rows: int) -> Tensor:
-        staged = staged_input(plan, x, lambda x: x.can_reshape(rows, dim) and x.vector_width() % width == 0)
+        staged = staged_input(plan, x, lambda x: x.can_reshape(rows, dim) and x.has_runs(width))
         return staged.reshape(rows, dim)
 
     # Long sums need many threads, with many rows in flight. Mostly empty ones need threads that write more.

@@ -59,12 +59,20 @@ class Tensor:
         return self.offset + low, self.offset + high + self.dtype.itemsize
 
     def vector_width(self, axis: int = -1) -> int:
-        """How many neighbours along `axis`, from any multiple of that count, one aligned access reaches."""
+        """How many neighbours along `axis`, from any multiple of that count, one aligned access reaches.
+
+        It is 1 for a strided axis too. A kernel that ignores the last stride needs `has_runs`.
+        """
         axis %= self.ndim
         if self.shape[axis] > 1 and self.strides[axis] != 1:
             return 1
         itemsize, others = self.dtype.itemsize, math.gcd(*self.strides[:axis], *self.strides[axis + 1 :])
         return math.gcd(VECTOR_BYTES, self.misalignment + self.offset, others * itemsize) // itemsize
+
+    def has_runs(self, width: int = 1) -> bool:
+        """Whether the last axis is contiguous, and aligned for accesses of `width` elements."""
+        is_contiguous = self.strides[-1] == 1 or self.shape[-1] == 1 or self.size == 0
+        return is_contiguous and self.vector_width() % width == 0
 
     def is_vectorized(self, axis: int = -1) -> bool:
         """Whether `axis` is contiguous and each run of it starts on a 16-byte boundary."""

@@ -153,6 +153,4 @@ def _mappable(plan: Plan, x: Tensor) -> Tensor:
 
 def _aligned(plan: Plan, jobs: Jobs) -> dict[str, Any]:
     width = jobs.work.copy_bytes // jobs.work.dtype.itemsize
-    return {
-        name: staged_input(plan, x, lambda x: x.vector_width() >= width) for name, x in jobs.operands.items()
-    }
+    return {name: staged_input(plan, x, lambda x: x.has_runs(width)) for name, x in jobs.operands.items()}
