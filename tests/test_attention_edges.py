@@ -1,7 +1,5 @@
 """Attention on odd views, at extreme sizes, and with packing that is hostile or that changes."""
 
-import functools
-
 import gemm_helpers
 import numpy as np
 import pytest
@@ -63,9 +61,10 @@ def test_more_than_65535_sequences_or_heads(place, attention, batch, heads):
 
 
 @every_rung
+@both_precisions
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_any_view_is_read(place, attention, layout):
-    arrays = random_qkv(2, 2, 1, 70, 90)
+def test_any_view_is_read(place, attention, layout, dtype):
+    arrays = random_qkv(2, 2, 1, 70, 90, dtype=dtype)
     out = attention(*(place.view(x, layout) for x in arrays), is_causal=True)
     assert_near(out, formula(*arrays, is_causal=True)[0])
 
@@ -79,13 +78,8 @@ def test_narrow_copies_get_contiguous_channels(queries, dim, layout, backend, dt
     arrays = random_qkv(2, 2, 1, queries, 90, dim, dtype)
     for index, x in enumerate(arrays):
         qkv = [*arrays[:index], Place("cpu").view(x, layout), *arrays[index + 1 :]]
-        call = functools.partial(cs.flash_attention, *qkv)
-        # With aligned keys and values, q is copied.
-        if dtype == F32 and qkv[index].strides[-1] != x.itemsize and (index > 0 or dim % 2):
-            with pytest.raises(ValueError, match=f"the last axis of {'qkv'[index]} must be contiguous"):
-                planned_views(call, [], backend)
-        else:
-            assert [view.strides[-1] for view in planned_views(call, ["q", "k", "v"], backend)] == [1, 1, 1]
+        views = planned_views(lambda qkv=qkv: cs.flash_attention(*qkv), ["q", "k", "v"], backend)
+        assert [view.strides[-1] for view in views] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)

@@ -47,9 +47,10 @@ def test_a_frequent_id_is_summed_in_float32(device):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_any_view_is_read(device, layout):
-    layer, place = cs.nn.Embedding(4, 8, device=device, rng=0), Place(device)
-    ids, dy = np.arange(6, dtype=np.int32).reshape(2, 3) % 4, draw(2, 3, 8, dtype=BF16)
+@pytest.mark.parametrize("dim", [8, 37])
+def test_any_view_is_read(device, layout, dim):
+    layer, place = cs.nn.Embedding(4, dim, device=device, rng=0), Place(device)
+    ids, dy = np.arange(6, dtype=np.int32).reshape(2, 3) % 4, draw(2, 3, dim, dtype=BF16)
     y, pullback = layer.vjp(place.view(ids, layout))
     assert np.array_equal(fetch(y), fetch(layer.weight)[ids])
     assert_close(pullback(place.view(dy, layout))[1]["weight"], scattered(dy, ids, 4), 1e-6)
@@ -60,11 +61,7 @@ def test_any_view_is_read(device, layout):
 def test_the_sums_get_contiguous_columns_even_one_at_a_time(layout, dim):
     pullback = cs.nn.Embedding(4, dim, device="cpu").vjp([3, 0, 3])[1]
     dy = Place("cpu").view(draw(3, dim, dtype=BF16), layout)
-    if dim % 2 and dy.strides[-1] != dy.itemsize:
-        with pytest.raises(ValueError, match="the last axis of dy must be contiguous"):
-            planned_views(lambda: pullback(dy), [])
-    else:
-        assert [x.strides[-1] for x in planned_views(lambda: pullback(dy), ["tokens.dy"])] == [1]
+    assert [x.strides[-1] for x in planned_views(lambda: pullback(dy), ["tokens.dy"])] == [1]
 
 
 @pytest.mark.cuda

@@ -12,8 +12,9 @@ from hypothesis import given, strategies as st
 import cuspear as cs
 from cuspear.dtypes import BF16, F16, F32, F64, I8
 from cuspear.kernels.gemm.hopper_tiles import HOPPER_TILES
+from cuspear.ops.dispatch import dry_run
 from cuspear.reference.activations import ACTIVATIONS, activate, derivative
-from cuspear.runtime.target import pinned, planned_for
+from cuspear.runtime.target import Target, pinned, planned_for
 from cuspear.testing.case import ROUNDED_ONCE
 
 place = gemm_helpers.place
@@ -244,6 +245,17 @@ def test_each_gate_meets_its_own_up_row(place, m, k, widths):
                 lambda out, arrays=arrays: cs.linear(**arrays, activation="silu", gated=True, out=out),
                 (gate * up + fetch(residual)).astype(BF16),
             )
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_leading_axes_that_do_not_merge_still_share_one_weight(place, gated):
+    inputs, options = random_inputs((2, 4, 5, 6), gated=gated), {"activation": "silu", "gated": gated}
+    x, weight, crop = inputs["x"], inputs["weight"], np.s_[:, ::3, 1:-1, 1:-1]
+    with dry_run(Target()) as plans:
+        cs.linear(x[crop], weight, **options)
+    assert max(buffer.size for buffer in plans[0].buffers) < weight.size
+    y = cs.linear(place.put(x)[crop], place.put(weight), **options)
+    assert_close(y, cs.linear(fetch(x[crop]), fetch(weight), **options), ROUNDED_ONCE[BF16])
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from array_helpers import Guarded, assert_close, assert_same, assert_same_state, fetch, overwrite, put
+from gemm_helpers import planned_views
 from swr_helpers import DIM, LAYOUTS, assert_tokens, gates, in_layout, random_inputs, tokens, window_sum
 
 import cuspear as cs
@@ -106,6 +107,17 @@ def test_empty_input_gives_empty_results_and_leaves_the_state_alone(device, batc
     assert_same_state(state, before)
     grads = cs.swr_vjp(a, u, cu_seqlens=cu_seqlens)[1](dy)
     assert (grads.a.shape, grads.u.shape) == (a.shape, u.shape)
+
+
+@pytest.mark.parametrize("length", [5, 17, 200])
+def test_heads_without_channels_give_the_gates_no_gradient(device, length):
+    def da(device):
+        a, u = put(device, np.ones((2, 3, length)), F32), put(device, np.ones((2, 3, 4, length)), F32)
+        return cs.swr_vjp(a, u[:, :, :0], layout="bhdt")[1](u[:, :, :0]).a
+
+    (parts,) = planned_views(lambda: da("cpu"), ["first.source"])
+    assert parts.shape == (0, 2 * 3 * length)  # On a GPU, da is a sum of no parts.
+    np.testing.assert_array_equal(fetch(da(device)), np.zeros((2, 3, length)), strict=True)
 
 
 def test_empty_packed_sequences_leave_their_rows_alone(device):

@@ -59,7 +59,7 @@ def plan_embedding_backward(
     width = math.gcd(dim, VECTOR_BYTES // F32.itemsize)
 
     def readable(x: Tensor, rows: int) -> Tensor:
-        staged = staged_input(plan, x, lambda x: x.can_reshape(rows, dim) and x.vector_width() % width == 0)
+        staged = staged_input(plan, x, lambda x: x.can_reshape(rows, dim) and x.has_runs(width))
         return staged.reshape(rows, dim)
 
     # Long sums need many threads, with many rows in flight. Mostly empty ones need threads that write more.
@@ -71,13 +71,7 @@ def plan_embedding_backward(
     while rows > 2 * CHUNK:  # Up to this many lie beside an id's whole chunks anyway.
         level_rows.append(rows := rows // CHUNK)
     sums = plan.empty((sum(level_rows), dim), F32)
-    dy = readable(dy, tokens)
-    fields = {"dy": dy, "keys": keys, "chunk_sums": sums, "share": runs.share()}
-    if not dy.has_runs():
-        raise ValueError(
-            f"at an odd width, the last axis of dy must be contiguous, got a stride of {dy.strides[-1]}; "
-            "pass a row-major copy"
-        )
+    fields = {"dy": readable(dy, tokens), "keys": keys, "chunk_sums": sums, "share": runs.share()}
     for below, rows in enumerate(level_rows):
         plan.launch(
             Kernel("embedding/backward.cuh", "embedding::sum_chunks", **options),

@@ -87,8 +87,7 @@ class RowLayout:
         return has_few_axes and self._has_packs(tensor)
 
     def _has_packs(self, tensor: Tensor) -> bool:
-        access = min(self.width, VECTOR_BYTES // tensor.dtype.itemsize)
-        return (self.columns == 1 or tensor.strides[-1] == 1) and tensor.vector_width() % access == 0
+        return tensor.has_runs(min(self.width, VECTOR_BYTES // tensor.dtype.itemsize))
 
     def arrange(self, plan: Plan, *tensors: Tensor) -> list[Tensor]:
         """Tensors of one shape as [outer, middle, inner, column]. Those that need it are copied first."""

@@ -63,6 +63,8 @@ def suits_boxes(patch: Patch, sequences: Sequences, *data: Tensor) -> bool:
     """Whether boxes, which take more instructions for a whole block, would be faster than `patch`."""
     batch, tokens, _, dim = data[0].shape
     length = batch * tokens / max(sequences.count, 1)
+    if dim == 0:
+        return False
     if not patch.time_major:
         has_runs = dim == 1 or all(x.strides[CHANNEL] == 1 for x in data)
         return has_runs and (length < STEPS / 2 or (patch.backward and _is_odd(patch, data[0])))

@@ -43,7 +43,7 @@ class Attention:
             sequences = max(self.cu_seqlens.size - 1, 1)
             queries = ceil_div(queries, sequences)
             keys = keys if self.kv_lengths else queries
-        alignments = (x.vector_width() * x.dtype.itemsize for x in (self.k, self.v))
+        alignments = (x.vector_width() * x.dtype.itemsize for x in (self.k, self.v) if x.has_runs())
         return Workload(
             self.q.dtype,
             flash_tiling.padded_dim(dim),
@@ -132,7 +132,7 @@ def plan_attention(
     parts = plan.empty((*out.shape[:3], tile.splits * work.dim), F32)
     part_statistics = plan.empty((*out.shape[:3], tile.splits * 2), F32)
     _attend(plan, parts, part_statistics, call, tile, work)
-    with staged_output(plan, out, lambda x: x.shape[3] == 1 or x.strides[3] == 1) as target:
+    with staged_output(plan, out, Tensor.has_runs) as target:
         launch_combine(plan, target, statistics, parts, part_statistics, call.rate)
 
 

@@ -153,12 +153,4 @@ def _mappable(plan: Plan, x: Tensor) -> Tensor:
 
 def _aligned(plan: Plan, jobs: Jobs) -> dict[str, Any]:
     width = jobs.work.copy_bytes // jobs.work.dtype.itemsize
-    for name, x in jobs.operands.items():
-        if width == 1 and not x.has_runs():
-            raise ValueError(
-                f"in float32 with few queries, the last axis of {name} must be contiguous, "
-                f"got a stride of {x.strides[-1]}; pass a row-major copy"
-            )
-    return {
-        name: staged_input(plan, x, lambda x: x.vector_width() >= width) for name, x in jobs.operands.items()
-    }
+    return {name: staged_input(plan, x, lambda x: x.has_runs(width)) for name, x in jobs.operands.items()}

@@ -31,8 +31,10 @@ def _merged(matrices: dict[str, Tensor], axis: int) -> dict[str, Tensor] | None:
 
 
 def with_row_major_inputs(plan: Plan, product: Product) -> Product:
-    """Copy the inputs out in full, after which all of their batch axes merge."""
+    """Copy the inputs out in full, after which all of their batch axes merge. A shared b's already do."""
     inputs = {name: x for name, x in product.matrices().items() if name != "out"}
+    if not any(product.b.strides[:-2]):
+        del inputs["b"]
     return product.with_matrices({name: staged_input(plan, x, lambda _: False) for name, x in inputs.items()})
 
 

@@ -125,8 +125,8 @@ class Inputs:
 
 
 def _has_runs(run: int, x: Tensor) -> bool:
-    is_contiguous, size = x.strides[-1] == 1 or x.shape[-1] == 1, x.dtype.itemsize
-    return is_contiguous and x.vector_width() * size >= min(max(run * size, WORD_BYTES), VECTOR_BYTES)
+    size = x.dtype.itemsize
+    return x.has_runs() and x.vector_width() * size >= min(max(run * size, WORD_BYTES), VECTOR_BYTES)
 
 
 def slot_count(inputs: Inputs, slot_tokens: int) -> int:
