@@ -105,7 +105,7 @@ def planned_views(call, names, backend=HOPPER):
 
 
 def _poison(dtype):
-    return np.iinfo(dtype).max if dtype.kind == "i" else np.nan
+    return np.iinfo(dtype).max if dtype.kind in "iu" else np.nan
 
 
 def integers(shape, dtype=BF16, seed=0):

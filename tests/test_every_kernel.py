@@ -38,14 +38,25 @@ LENGTHS = ("cu_seqlens", "kv_lengths")
 NEVER_VIEWS = {"kda": "projected", "optim": "state"}
 
 
+def packing(inputs):
+    return {"packed" if "cu_seqlens" in inputs else "unpacked"}
+
+
+def packing_and_narrow_access(inputs):
+    """Float32 and odd widths can be read an element at a time, and then a strided axis looks aligned."""
+    data = max(inputs.values(), key=np.ndim)
+    holds = {"float32": data.dtype == F32, "odd width": data.shape[-1] % 2}
+    return packing(inputs) | {trait for trait in holds if holds[trait]}
+
+
 @functools.cache
-def solved_cases(family):
-    """(case, inputs, expected) for the first cases that reach each kernel, with packing and without."""
+def solved_cases(family, traits_of=packing):
+    """(case, inputs, expected) for the first cases that reach each kernel with each trait of their inputs."""
     reached, solved = set(), []
     for case in FAMILIES[family].cases:
-        is_packed = "cu_seqlens" in case.inputs(UntouchedDraw())
+        traits = traits_of(case.inputs(UntouchedDraw()))
         launches = (x for name in (HOPPER, PORTABLE) for x in planned_launches(case, Target(backend=name)))
-        if kernels := {(launch.unit.kernel.name, is_packed) for launch in launches} - reached:
+        if kernels := {(x.unit.kernel.name, trait) for x in launches for trait in traits} - reached:
             reached |= kernels
             inputs = case.inputs(HostDraw(case.name))
             solved.append((case, inputs, expected_outputs(case, inputs)))
@@ -95,7 +106,7 @@ def far_apart(device, inputs, rank):
 @every_family
 @pytest.mark.parametrize("layout", ["aligned", "misaligned", "reversed"])
 def test_inputs_may_be_views_inside_poison(place, family, layout):
-    for case, inputs, expected in solved_cases(family):
+    for case, inputs, expected in solved_cases(family, packing_and_narrow_access):
         views = {name: place.view(x, LAYOUTS[layout]) for name, x in inputs.items()}
         assert_right(case, case.run(**views | never_views(place, family, inputs)), expected)
 
