@@ -30,9 +30,7 @@ struct HopperArgs {
     Either<C::kStagesAddend, TensorMap, int> addend;
     Epilogue<C> epilogue;
     Schedule schedule;
-    struct {
-        int a_outer, a_inner, b_outer, b_inner;  // 1, or 0 where that operand is broadcast.
-    } follows;
+    BatchAxes follows;
 };
 
 template <class C>

@@ -20,9 +20,7 @@ struct HopperGatherArgs {
     OperandMaps a, b;
     Epilogue<C> epilogue;
     Schedule schedule;
-    struct {
-        int a_outer, a_inner, b_outer, b_inner;  // 1, or 0 where that operand is broadcast.
-    } follows;
+    BatchAxes follows;
 };
 
 template <class C>

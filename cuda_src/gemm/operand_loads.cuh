@@ -14,6 +14,11 @@ struct OperandMaps {
     TensorMap edge;  // The same with a box of the rows that the whole shares leave over, if there are any.
 };
 
+// Which batch axes each operand has of its own.
+struct BatchAxes {
+    int a_outer, a_inner, b_outer, b_inner;  // 1, or 0 where that operand is broadcast.
+};
+
 // The tile spans kExtent along M or N, in each of kHalves. kBlocks need it, and each loads a share for all.
 template <class Stage, int kExtent, bool kTransposed, int kBlocks, int kHalves = 1>
 struct OperandLoads {
