@@ -59,6 +59,22 @@ def test_the_cpu_works_with_one_warning_and_asking_for_the_gpu_says_what_is_miss
     assert run_python(code, CUSPEAR_DEVICE="", **missing) == "1 (1, 5, 2, 16)"
 
 
+@pytest.mark.parametrize("call", ["cs.zeros((1,))", "cs.nn.Linear(8, 8)", "cs.capture(lambda: None)"])
+def test_the_warning_about_the_cpu_names_the_users_line(call):
+    code = f"""
+        import pytest
+        import cuspear as cs
+
+        def build():
+            return {call}
+
+        with pytest.warns(RuntimeWarning, match="running on the CPU") as caught:
+            build()
+        print(caught[0].filename, caught[0].lineno - build.__code__.co_firstlineno)
+    """
+    assert run_python(code, CUSPEAR_DEVICE="", blocked=["cupy"]) == "<string> 1"
+
+
 @pytest.mark.parametrize(
     ("origin", "requirement"),
     [

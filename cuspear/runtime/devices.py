@@ -1,6 +1,7 @@
 """Naming devices and reading their facts."""
 
 import functools
+import inspect
 import os
 import re
 import warnings
@@ -51,9 +52,18 @@ def resolve_device(device: str | None) -> str:
 def _default_device() -> str:
     if problem := libraries.gpu_problem():
         advice = 'Pass device="cpu" or set CUSPEAR_DEVICE=cpu to silence this.'
-        warnings.warn(f"cuspear is running on the CPU: {problem}. {advice}", RuntimeWarning, stacklevel=4)
+        message = f"cuspear is running on the CPU: {problem}. {advice}"
+        warnings.warn(message, RuntimeWarning, stacklevel=_users_stacklevel())
         return CPU
     return "cuda"
+
+
+def _users_stacklevel() -> int:
+    """The `stacklevel` of the first frame outside cuspear. `skip_file_prefixes` needs Python 3.12."""
+    level, frame = 0, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "cuspear":
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def gpu_index(device: str) -> int:
