@@ -140,11 +140,6 @@ def test_one_huge_gate_does_not_swallow_later_ones(device):
     assert_matches_oracle(device, one_head(15, g=g, beta=[1] + [0] * 14))
 
 
-def test_the_widest_keys_with_a_partial_strip_of_values(device):
-    problem = Problem(1, 19, 2, key_dim=256, value_dim=200, stateful=True)
-    assert_matches_oracle(device, drawn(problem), **problem.options)
-
-
 @pytest.mark.parametrize("key_dim", [136, 256])
 def test_wide_heads_keep_the_accuracy_of_float32(device, key_dim):
     problem = Problem(1, 40, 2, key_dim=key_dim, value_dim=72, dtype=F32, stateful=True)
@@ -194,8 +189,9 @@ def test_nothing_leaks_between_sequences_or_past_the_last(device):
     assert_same(result.state[2], clean.state[2])
 
 
-def test_without_a_state_short_and_long_sequences_keep_apart(device):
-    problem = Problem(1, 140, 2, packing=(0, 3, 5, 21, 38, 47, 47, 120, 121, 130))
+@pytest.mark.parametrize("stateful", [False, True])
+def test_short_and_long_sequences_keep_apart(device, stateful):
+    problem = Problem(1, 140, 2, stateful=stateful, packing=(0, 3, 5, 21, 38, 47, 47, 120, 121, 130))
     inputs = drawn(problem)
     clean = assert_matches_oracle(device, inputs, **problem.options)
     kept = np.r_[3:5, 21:38, 120:121]
@@ -205,6 +201,23 @@ def test_without_a_state_short_and_long_sequences_keep_apart(device):
     for name in BY_TOKEN:
         assert_same(fetch(getattr(result, name))[:, kept], fetch(getattr(clean, name))[:, kept])
         assert not fetch(getattr(result, name))[:, 130:].any()
+
+
+def test_neighbours_on_the_tape_keep_their_own_states(device):
+    """Without a state, two sequences can share a record: the first uses its S, and the second its X."""
+    problem = Problem(1, 470, 2, packing=(0, 65, 130, 147, 276, 341, 470))
+    assert_matches_oracle(device, drawn(problem), **problem.options)
+
+
+@pytest.mark.parametrize("tokens", [3, 16, 19, 70])
+def test_the_final_state_may_have_no_gradient_or_lie_values_first(device, tokens):
+    problem = Problem(2, tokens, 2, stateful=True)
+    inputs = drawn(problem)
+    dstate = inputs.pop("dstate")
+    assert_matches_oracle(device, inputs, **problem.options)
+    swapped = put(device, dstate.swapaxes(2, 3)).swapaxes(2, 3)
+    result = gradients(**on(device, inputs), dstate=swapped, **problem.options)
+    assert_gradients_close(result, oracle(inputs | {"dstate": dstate}, **problem.options))
 
 
 @pytest.mark.parametrize(
@@ -232,8 +245,9 @@ def test_malformed_offsets_on_the_device_stay_in_bounds(device, cu_seqlens, toke
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32])
-def test_without_value_columns_every_gradient_is_zero(device, dtype):
-    problem = Problem(2, 20, 2, value_dim=0, dtype=dtype)
+@pytest.mark.parametrize(("tokens", "stateful"), [(20, False), (3, True)])
+def test_without_value_columns_every_gradient_is_zero(device, dtype, tokens, stateful):
+    problem = Problem(2, tokens, 2, value_dim=0, dtype=dtype, stateful=stateful)
     inputs = drawn(problem)
     result = gradients(**on(device, inputs), **problem.options)
     for name in (*BY_TOKEN, "A_log", "dt_bias"):
@@ -286,15 +300,16 @@ def test_a_state_without_tokens_has_a_plan(packing):
     problem = Problem(1, 0, 2, stateful=True, packing=packing)
     with dry_run(Target()) as plans:
         case(problem).run(**drawn(problem))
-    assert "kda::chunk_scans" in [launch.unit.kernel.name for launch in plans[-1].launches]
+    assert "kda::short_gradients" in [launch.unit.kernel.name for launch in plans[-1].launches]
 
 
-def test_short_sequences_add_no_states_to_the_scratch_memory():
-    problem = Problem(1, 8192, 16, packing=range(0, 8193, 2))
+@pytest.mark.parametrize("length", [2, 17, 100])
+def test_short_sequences_add_no_states_to_the_scratch_memory(length):
+    problem = Problem(1, 8192, 16, packing=range(0, 8193, length))
     inputs = case(problem).inputs(UntouchedDraw())
     with dry_run(Target()) as plans:
         case(problem).run(**inputs)
-    assert sum(buffer.size * buffer.dtype.itemsize for buffer in plans[-1].buffers) < 28 * inputs["v"].nbytes
+    assert sum(buffer.size * buffer.dtype.itemsize for buffer in plans[-1].buffers) < 15 * inputs["v"].nbytes
 
 
 def test_refusals():

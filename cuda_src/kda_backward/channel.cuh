@@ -38,6 +38,7 @@ struct GradientArgs {
     View<typename C::T, 4> dv;
     View<typename C::Gate, 4> dg;
     View<typename C::Beta, 3> dbeta;
+    EndStates states;
     View<float, 3> gate_sums;  // For raw gates, partial: [dt_bias or A_log, part and block, channel].
     Packing packing;
     Divisor heads;

@@ -20,12 +20,12 @@ INLINE void record_stint(ScanBlock<C>& block, const Recording<C>& recording) {
     const Tape<C>& tape = recording.tape;
     const TokenRun run = block.stint.run;
     const int sequence = block.stint.sequence, head = block.stint.head;
-    const int first_slot = tape.first_slot(packing, sequence);
+    const int first_record = tape.first_record(packing, sequence);
     StateStrip<C> state = block.load_state(recording.start(kBack));
     const auto record_state_before = [&](u32 index) {
-        record(tape.states(kBack).at(first_slot + index / C::kSpanChunks, head, block.strip()), state);
+        record(tape.states(kBack).at(first_record + index / C::kSpanChunks, head, block.strip()), state);
     };
-    if (recording.start(kBack) && run.length > 0 && block.stint.begin == 0)
+    if (recording.start(kBack) && tape.entries && run.length > 0 && block.stint.begin == 0)
         record_state_before(kBack ? run.chunks() - 1 : 0);
 
     float* rows = tape.rows(kBack).at(run.batch, head, block.strip(), run.token);
@@ -41,7 +41,7 @@ INLINE void record_stint(ScanBlock<C>& block, const Recording<C>& recording) {
             if ((next + kBack) % C::kSpanChunks == 0 && next < run.chunks()) record_state_before(next);
         });
     if (!block.hand_over(state) && kBack)
-        block.store_state(recording.dentry, sequence, state, block.columns());
+        block.store_state(recording.states.dentry, sequence, state, block.columns());
 }
 
 template <class C, class Chunk>

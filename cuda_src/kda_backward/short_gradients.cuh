@@ -1,17 +1,18 @@
-// The whole pullback of a sequence that starts from no state and fits one chunk, in float32.
+// The whole pullback of a sequence that fits one chunk, in float32.
 //
-// S and X are 0 there, so it needs neither scans nor a tape. In the terms of kda/chunk.cuh and tape.cuh,
+// It needs neither scans nor a tape. In the terms of kda/chunk.cuh and tape.cuh,
 //
-//     U_t = beta r (v_t - r sum over j < t of N[t, j] U_j)
-//     B_t = -beta r^2 (sum over i >= t of P[i, t] Y_i + sum over i > t of N[i, t] B_i)
+//     U_t = beta r (v_t - r (Kp_t S + sum over j < t of N[t, j] U_j))
+//     B_t = -beta r^2 (Kr_t X + sum over i >= t of P[i, t] Y_i + sum over i > t of N[i, t] B_i)
 //
 // A thread block takes one sequence and head. Each thread is a channel for N and P, a value column for U and
 // B, and again a channel, to finish as channel.cuh says. The work grows with the square of the length, so the
 // code is unrolled for each power of two from kFewest to kMost tokens.
 //
-// Options: kFewest, kMost; kResident, the blocks on an SM; and those of channel.cuh.
+// Options: kFewest, kMost; kResident, the blocks on an SM; those of channel.cuh; and with kHasState, without
+// which S and X are 0, those of short_states.cuh.
 #pragma once
-#include "kda_backward/channel.cuh"
+#include "kda_backward/short_states.cuh"
 #include "ptx/grid.cuh"
 
 namespace cuspear::kda {
@@ -81,7 +82,7 @@ struct ShortGradients {
     const View<const T, 4>& v;
     ShortShared<C>& shared;
     TokenRun run;
-    int head;
+    int sequence, head;
 
     // A thread's value column, on its way from memory.
     struct Column {
@@ -127,10 +128,11 @@ struct ShortGradients {
         __syncthreads();
     }
 
-    // Writes dv, and adds to the TokenProducts.
-    INLINE void take_column(const Column& loaded, int column) const {
+    // Writes dv too. U must start as Kp S, and B as Kr X.
+    INLINE void solve(ColumnTerms<kTokens>& terms, const Column& loaded, int column) const {
         const TokenProducts& scores = shared.scores;
-        float u[kTokens] = {}, y[kTokens] = {}, b[kTokens] = {}, dv[kTokens] = {};
+        auto& [u, y, b] = terms;
+        float dv[kTokens] = {};
         UNROLLED_FOR (int j = 0; j < kTokens; j++) {
             if (j >= run.length) continue;
             u[j] = shared.strengths[j] * fmaf(-shared.factors[j].key, u[j], convert<float>(loaded.v[j]));
@@ -141,7 +143,7 @@ struct ShortGradients {
         UNROLLED_FOR (int j = kTokens - 1; j >= 0; j--) {
             if (j >= run.length) continue;
             y[j] = shared.factors[j].y * convert<float>(loaded.dy[j]);
-            float sum = scores.queries[j][j] * y[j];
+            float sum = fmaf(scores.queries[j][j], y[j], b[j]);
             UNROLLED_FOR (int t = kTokens - 1; t >= 0; t--) {
                 if (t > j) sum = fmaf(scores.keys[j][t], b[t], fmaf(scores.queries[j][t], y[t], sum));
             }
@@ -150,37 +152,66 @@ struct ShortGradients {
         }
         store_tokens<kTokens>(args.dv.at(run.batch, run.token, head, column), args.dv.stride[1], dv,
                               column < args.value_dim ? run.length : 0);
-        shared.triangle.template sum<kTokens>(
-            shared.tokens, run.length, column < kThreads,
-            [&](int j, int t) { return Run<float, 2>{y[t] * u[j], b[t] * u[j]}; });
     }
 
-    INLINE GateGradients compute() const {
+    // Both of these write dv and leave the TokenProducts.
+    INLINE NoStateProducts take_columns() const {
         Column loaded = load_column(threadIdx.x);
         find_scores(Channel<C, kTokens>(args, run, head, threadIdx.x));
 #pragma unroll 1
         for (int first = 0;;) {
-            take_column(loaded, first + threadIdx.x);
+            ColumnTerms<kTokens> terms;
+            solve(terms, loaded, first + threadIdx.x);
+            shared.triangle.template sum<kTokens>(shared.tokens, run.length, first == 0, [&](int j, int t) {
+                return Run<float, 2>{terms.y[t] * terms.u[j], terms.b[t] * terms.u[j]};
+            });
             if ((first += kThreads) >= args.value_dim) break;
             loaded = load_column(first + threadIdx.x);
         }
+        return {};
+    }
+
+    INLINE StateProducts take_strips() const {
+        StateStrips<C, kTokens> strips = {args, sequence, head, run.length};
+        strips.request(0);
+        const Channel<C, kTokens> channel(args, run, head, threadIdx.x);
+        find_scores(channel);
+        strips.weigh(channel);
+        int first = 0;
+#pragma unroll 1
+        do {
+            const int column = first + ptx::lane();
+            const Column loaded = strips.solves(first) ? load_column(column) : Column{};
+            strips.take(first, shared.tokens, [&](auto& terms) { solve(terms, loaded, column); });
+        } while ((first += kWarpSize) < args.value_dim);
+        __syncthreads();
+        return strips.products;
+    }
+
+    INLINE GateGradients compute() const {
+        Either<C::kHasState, StateProducts, NoStateProducts> products;
+        if constexpr (C::kHasState) {
+            products = take_strips();
+        } else {
+            products = take_columns();
+        }
         GateGradients gate_sums = {};
         Channel<C, kTokens> channel(args, run, head, threadIdx.x);  // Loaded again, to spare registers.
-        channel.finish(NoStateProducts{}, shared.tokens, shared.factors, shared.sums, gate_sums);
+        channel.finish(products, shared.tokens, shared.factors, shared.sums, gate_sums);
         return gate_sums;
     }
 };
 
 template <int kTokens, class C>
 INLINE GateGradients compute_unrolled(const ShortArgs<C>& args, ShortShared<C>& shared, TokenRun run,
-                                      int head) {
+                                      int sequence, int head) {
     if constexpr (kTokens < C::kMost) {
-        if (run.length > kTokens) return compute_unrolled<2 * kTokens>(args, shared, run, head);
+        if (run.length > kTokens) return compute_unrolled<2 * kTokens>(args, shared, run, sequence, head);
     }
     // The branches on the length keep later work from being done early and spilled. The shuffle hides from
     // the compiler that it could drop some.
     run.length = __shfl_sync(kWholeWarp, run.length, 0);
-    return ShortGradients<C, kTokens>{args.gradients, args.v, shared, run, head}.compute();
+    return ShortGradients<C, kTokens>{args.gradients, args.v, shared, run, sequence, head}.compute();
 }
 
 template <class C>
@@ -194,11 +225,12 @@ __global__ void __launch_bounds__(C::kPaddedKeys, C::kResident)
     TokenRun run = TokenRun::of(gradients.packing, sequence);
     run.length = __shfl_sync(kWholeWarp, run.length, 0);  // So the compiler knows that warps stay together.
     GateGradients gate_sums = {};
-    if (run.length > 0 && run.length <= C::kMost) {
+    // Even an empty sequence hands on its state's gradient.
+    if ((C::kHasState || run.length > 0) && run.length <= C::kMost) {
         if (sequence == gradients.packing.count) {
             gradients.write_zeros(run, head);
         } else {
-            gate_sums = compute_unrolled<C::kFewest>(args, shared, run, head);
+            gate_sums = compute_unrolled<C::kFewest>(args, shared, run, sequence, head);
         }
     }
     gradients.store_gate_sums(0, threadIdx.x, gate_sums);

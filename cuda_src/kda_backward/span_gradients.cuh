@@ -5,8 +5,8 @@
 // Then the threads regroup, one for each channel of 2 / kSlices chunks at a time, to finish as channel.cuh
 // says.
 //
-// Options: kSlices, 1 or 2; kWholeStrips, if value_dim is a multiple of 16; kSharedBytes; and those of
-// channel.cuh.
+// Options: kSlices, 1 or 2; kWholeStrips, if value_dim is a multiple of 16; kFromEnds, if S and X are the
+// EndStates and not on the tape; kSharedBytes; and those of channel.cuh.
 #pragma once
 #include "common/shared_tile.cuh"
 #include "kda_backward/span_products.cuh"
@@ -55,7 +55,7 @@ struct SpanGradients {
 
     const TapedArgs<C>& taped;
     TokenRun run;
-    int slot, head;
+    int record, head;
     int has_entry, has_exit;
     const GradientArgs<C>& args = taped.gradients;
     Shared& shared = dynamic_shared<Shared, C::kSharedBytes>();
@@ -69,10 +69,11 @@ struct SpanGradients {
     INLINE int my_columns(int strip) const {
         return args.value_dim - strip * kStripColumns - 4 * quad_lane();
     }
-    INLINE Pack<T, 4> load_columns(const T* source, int strip) const {
-        if constexpr (C::kWholeStrips) return Pack<T, 4>::load(source);
-        Pack<T, 4> pack = {};
-        UNROLLED_FOR (int c = 0; c < 4; c++) pack.set_raw(c, c < my_columns(strip) ? source[c] : T{});
+    template <class Element>
+    INLINE Pack<Element, 4> load_columns(const Element* source, int strip) const {
+        if constexpr (C::kWholeStrips) return Pack<Element, 4>::load(source);
+        Pack<Element, 4> pack = {};
+        UNROLLED_FOR (int c = 0; c < 4; c++) pack.set_raw(c, c < my_columns(strip) ? source[c] : Element{});
         return pack;
     }
     INLINE void store_columns(T* target, const float (&values)[4], int strip) const {
@@ -80,6 +81,21 @@ struct SpanGradients {
         UNROLLED_FOR (int c = 0; c < 4; c++) {
             if (c < my_columns(strip)) target[c] = convert<T>(values[c]);
         }
+    }
+
+    // This thread's part of a strip of one of the EndStates, in the order of a recorded one. The strips to
+    // come start on their way into L2.
+    INLINE Pack<float, 8> load_end(const View<const float, 4>& state, int slice, int strip) const {
+        Pack<float, 8> pack = {};
+        UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
+            const int channel = my_channels(slice) + odd;
+            if (!state || channel >= C::kKeyDim) continue;
+            const float* source = state.at(record, head, channel) + strip * kStripColumns + 4 * quad_lane();
+            const Pack<float, 4> columns = load_columns(source, strip);
+            UNROLLED_FOR (int c = 0; c < 4; c++) pack.set_raw(c % 2 * 4 + c / 2 * 2 + odd, columns[c]);
+            if (my_columns(strip + 2) > 0) ptx::prefetch_to_l2(source + 2 * kStripColumns);
+        }
+        return pack;
     }
 
     INLINE void park_weights(int slice) const {
@@ -109,7 +125,7 @@ struct SpanGradients {
         const bool has_token = staged_row() < run.length;
         // The two tensors of each pair lie alike.
         i64 in_rows = tape.updates.at(run.batch, head, 0, token) - tape.updates.data + 4 * quad_lane();
-        i64 in_states = tape.entries.at(slot, head) - tape.entries.data + 8 * threadIdx.x;
+        i64 in_states = tape.entries.at(record, head) - tape.entries.data + 8 * threadIdx.x;
         const T* dy = args.dy.at(run.batch, token, head) + 4 * quad_lane();
         const auto load_next = [&](int strip) {
             Loaded loaded = {};
@@ -119,6 +135,7 @@ struct SpanGradients {
                 loaded.dy = load_columns(dy, strip);
             }
             UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
+                if (C::kFromEnds) break;
                 if (has_entry)
                     loaded.entry[slice] =
                         Pack<T, 8>::load(tape.entries.data + in_states + 8 * kThreads * slice);
@@ -136,6 +153,12 @@ struct SpanGradients {
         auto& rows = shared.summing.rows;
 #pragma unroll 1
         for (int strip = 0; strip < strips; strip++) {
+            Pack<float, 8> ends[kSlices][2];  // Registers would not hold them a strip ahead.
+            UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
+                if (!C::kFromEnds) break;
+                ends[slice][0] = load_end(args.states.entry, slice, strip);
+                ends[slice][1] = load_end(args.states.dfinal, slice, strip);
+            }
             if (is_stager()) stage(rows[staged_row() / kChunkTokens], loaded);
             if (has_token) {
                 const float factor = shared.factors[staged_row()].dv;
@@ -148,8 +171,12 @@ struct SpanGradients {
             if (strip + 1 < strips) loaded = load_next(strip + 1);
             __syncthreads();
             UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
-                add_strip(products[slice], shared.summing.parked[slice][threadIdx.x], rows,
-                          current.entry[slice], current.exit[slice]);
+                const auto& parked = shared.summing.parked[slice][threadIdx.x];
+                if constexpr (C::kFromEnds) {
+                    add_strip<T>(products[slice], parked, rows, ends[slice][0], ends[slice][1]);
+                } else {
+                    add_strip<T>(products[slice], parked, rows, current.entry[slice], current.exit[slice]);
+                }
             }
             if (is_stager()) {
                 const ChunkRows& mine = rows[my_warp() / 2];
@@ -235,9 +262,11 @@ __global__ void __launch_bounds__(SpanGradients<C, C::kSpanChunks>::kThreads)
     if (tokens.is_unused || args.value_dim == 0) {
         args.write_zeros(tokens.run, head);
     } else if (!kSame<Block, HalfBlock> && tokens.run.length > Tape<C>::kSpanTokens / 2) {
-        gate_sums = Block{taped, tokens.run, slot, head, tokens.has_entry, tokens.has_exit}.compute();
+        gate_sums =
+            Block{taped, tokens.run, tokens.record, head, tokens.has_entry, tokens.has_exit}.compute();
     } else if (tokens.run.length > 0) {
-        gate_sums = HalfBlock{taped, tokens.run, slot, head, tokens.has_entry, tokens.has_exit}.compute();
+        gate_sums =
+            HalfBlock{taped, tokens.run, tokens.record, head, tokens.has_entry, tokens.has_exit}.compute();
     }
     args.store_gate_sums(threadIdx.x / Block::kKeys, threadIdx.x % Block::kKeys, gate_sums);
 }

@@ -178,9 +178,10 @@ struct ChunkProducts {
     float through[2];  // This lane's share, for the channels of its quad.
 };
 
-template <int kChunks, class T>
+template <class T, int kChunks, class State>
 INLINE void add_strip(ChunkProducts (&products)[kChunks], const Parked<kChunks>& parked,
-                      const ChunkRows (&rows)[kChunks], const Pack<T, 8>& entry, const Pack<T, 8>& exit) {
+                      const ChunkRows (&rows)[kChunks], const Pack<State, 8>& entry,
+                      const Pack<State, 8>& exit) {
     StripTile s = StripTile::of_recorded(entry);
     Pack<T, 8> earlier[kChunks];  // Each chunk's S, which 16 bits keep in half the registers.
     UNROLLED_FOR (int n = 0; n < kChunks; n++) {

@@ -9,7 +9,7 @@
 //    once in each span of a few chunks.
 // 2. Given U and B, key channels are independent, and so are spans. See channel.cuh.
 //
-// A short sequence without a state needs neither step; see short_gradients.cuh.
+// A sequence that fits one chunk needs neither step; see short_gradients.cuh.
 //
 // Options: T; kSpanChunks.
 #pragma once
@@ -17,6 +17,12 @@
 #include "kda/token_run.cuh"
 
 namespace cuspear::kda {
+
+// Each is optional: [sequence, head, channel, column].
+struct EndStates {
+    View<const float, 4> entry, dfinal;
+    View<float, 4> dentry;
+};
 
 template <class C>
 struct Tape {
@@ -26,11 +32,13 @@ struct Tape {
         TokenRun run;             // Without tokens, if the slot is spare.
         bool is_unused;           // They lie past the last packed sequence.
         int has_entry, has_exit;  // Else that state is 0.
+        int record;               // Where its states are; see first_record.
     };
 
     // U and B: [batch, head, strip, token], then the strip's columns.
     View<float, 4> updates, recalls;
-    // S before a span and X after it: [slot, head, strip], then data.
+    // S before a span and X after it: [record, head, strip], then data. They are absent if no sequence can
+    // have two spans, for then the EndStates are all that is needed.
     View<typename C::T, 3> entries, exits;
     // [batch, token, head]: beta as strengths.cuh gives it, r and s.
     View<float, 3> strengths, key_factors, query_factors;
@@ -43,6 +51,14 @@ struct Tape {
     INLINE int first_slot(const Packing& packing, int sequence) const {
         return packing.cu_seqlens ? (packing.boundary(sequence) >> slot_shift) + sequence * spare_slots
                                   : sequence * ceil_div(packing.tokens, kSpanTokens);
+    }
+
+    // A sequence's spans have consecutive records. Without a state, only those that end or begin inside it
+    // use theirs, and so it may share its last record with the next sequence.
+    INLINE int first_record(const Packing& packing, int sequence) const {
+        if (has_first_entries) return first_slot(packing, sequence);
+        return packing.cu_seqlens ? packing.boundary(sequence) / kSpanTokens
+                                  : first_slot(packing, sequence) - sequence;
     }
 
     // By a whole warp.
@@ -58,7 +74,8 @@ struct Tape {
         return {{uniform(run.batch), uniform(run.token), uniform(length)},
                 sequence == packing.count,
                 uniform(piece > 0 || has_first_entries),
-                uniform(run.length > kSpanTokens || has_last_exits)};
+                uniform(run.length > kSpanTokens || has_last_exits),
+                uniform(entries ? first_record(packing, sequence) + piece : sequence)};
     }
 
     INLINE const auto& rows(bool goes_back) const { return goes_back ? recalls : updates; }
@@ -69,13 +86,12 @@ struct Tape {
 template <class C>
 struct Recording {
     View<const typename C::T, 4> v, dy;
-    View<const float, 4> entry, dfinal;  // Optional, as is the next: [sequence, head, channel, column].
-    View<float, 4> dentry;
+    EndStates states;
     Tape<C> tape;
     float scale;
 
     INLINE const auto& given(bool goes_back) const { return goes_back ? dy : v; }
-    INLINE const auto& start(bool goes_back) const { return goes_back ? dfinal : entry; }
+    INLINE const auto& start(bool goes_back) const { return goes_back ? states.dfinal : states.entry; }
 };
 
 }  // namespace cuspear::kda

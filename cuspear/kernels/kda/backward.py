@@ -11,7 +11,7 @@ from cuspear.kernels.copy import converted, staged_input
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.kda import CHUNKED
 from cuspear.kernels.kda.backward_tape import plan_tape
-from cuspear.kernels.kda.inputs import CHUNK, STRIP, WARP, Fields, Inputs
+from cuspear.kernels.kda.inputs import CHUNK, COLUMN_RUN, STRIP, WARP, Fields, Inputs
 from cuspear.kernels.kda.scans import padded_keys
 from cuspear.kernels.sum_rows import plan_sum_rows
 from cuspear.runtime.kernel import Kernel
@@ -20,8 +20,9 @@ from cuspear.runtime.tensor import Tensor
 
 SUM_THREADS = 256
 FEWEST_UNROLLED = 4  # Tokens.
-# The threads on an SM of the kernel for short sequences, and of that for the fewest tokens alone.
-SHORT_THREADS, FEWEST_THREADS = 384, 1024
+# The threads on an SM of the kernel for short sequences, by the most tokens that it takes.
+SHORT_THREADS, SHORT_THREADS_WITH_STATE = {4: 1024, 8: 384, 16: 384}, {4: 512, 8: 384, 16: 256}
+SHORT_STATIC_BYTES = 16 * 1024  # Room for its struct ShortShared.
 
 
 class Gradients(NamedTuple):
@@ -39,21 +40,23 @@ def plan_kda_backward(plan: Plan, *results: Any, dy: Tensor, dstate: Tensor | No
     grads = Gradients(*results)
     inputs = Inputs.of(**others)
     packing = inputs.packing(plan, "kda_vjp")
+    run = COLUMN_RUN if dy.shape[-1] % COLUMN_RUN == 0 else 1
+    given = {"entry": inputs.state, "dfinal": dstate and converted(plan, dstate, F32)}
     states = {
-        "entry": inputs.state or Tensor.absent(4, F32),
-        "dfinal": converted(plan, dstate, F32) if dstate else Tensor.absent(4, F32),
-        "dentry": grads.state or Tensor.absent(4, F32),
-    }
+        name: staged_input(plan, x, lambda x: x.has_runs(run)) if x else Tensor.absent(4, F32)
+        for name, x in given.items()
+    } | {"dentry": grads.state or Tensor.absent(4, F32)}
 
-    # A sequence that starts from no state and fits a chunk needs no tape.
-    tokens, launches = dy.shape[1], []
-    skipped = CHUNK if inputs.state is None and plan.target.pinned.get("kda") != CHUNKED else -1
+    # A sequence that fits a chunk needs no tape.
+    tokens, launches, short = dy.shape[1], [], _by_sequences(inputs, packing, run)
+    has_room = short.shared_bytes + SHORT_STATIC_BYTES <= plan.target.shared_bytes
+    skipped = CHUNK if has_room and plan.target.pinned.get("kda") != CHUNKED else -1
     if tokens > skipped:
         inputs, dy = inputs.aligned(plan), staged_input(plan, dy, Tensor.is_vectorized)
         launches.append(_by_spans(plan, inputs, dy, states, packing, skipped))
     if skipped > 0 and (tokens <= skipped or inputs.cu_seqlens is not None):
-        launches.append(_by_sequences(inputs, packing))
-    _plan_gradients(plan, grads, inputs, dy, packing, launches)
+        launches.append(short)
+    _plan_gradients(plan, grads, inputs, dy, states, packing, launches)
 
 
 class _Blocks(NamedTuple):
@@ -82,6 +85,7 @@ def _by_spans(
         "kPaddedKeys": keys,
         "kSlices": slices,
         "kWholeStrips": dy.shape[-1] % STRIP == 0,
+        "kFromEnds": inputs.state is not None and dy.shape[1] <= chunks * CHUNK,
         "kSharedBytes": shared_bytes,
     }
     return _Blocks(
@@ -104,21 +108,38 @@ def _span_bytes(keys: int, chunks: int, itemsize: int) -> int:
     return F32.itemsize * (max(summing, finishing) + 5 * chunks * CHUNK)
 
 
-def _by_sequences(inputs: Inputs, packing: Fields) -> _Blocks:
+def _by_sequences(inputs: Inputs, packing: Fields, state_run: int) -> _Blocks:
     """For those that are not on the tape. Packed ones may have any length, and so may the unused tail."""
     is_packed, keys = inputs.cu_seqlens is not None, max(round_up(inputs.k.shape[-1], WARP), WARP)
-    most = CHUNK if is_packed else max(next_power_of_two(inputs.v.shape[1]), FEWEST_UNROLLED)
-    options = {
+    most = CHUNK if is_packed else min(max(next_power_of_two(inputs.v.shape[1]), FEWEST_UNROLLED), CHUNK)
+    options: Fields = {
         "kPaddedKeys": keys,
         "kFewest": FEWEST_UNROLLED if is_packed else most,
         "kMost": most,
-        "kResident": (FEWEST_THREADS if most == FEWEST_UNROLLED else SHORT_THREADS) // keys,
+        "kHasState": inputs.state is not None,
     }
-    return _Blocks("short_gradients", options, {"v": inputs.v}, packing["count"] + is_packed, keys)
+    threads, shared_bytes = SHORT_THREADS[most], 0
+    if inputs.state is not None:
+        threads, shared_bytes = SHORT_THREADS_WITH_STATE[most], _strips_bytes(keys, most)
+        options |= {"kStateRun": state_run, "kSharedBytes": shared_bytes}
+    options["kResident"] = threads // keys
+    blocks = packing["count"] + is_packed
+    return _Blocks("short_gradients", options, {"v": inputs.v}, blocks, keys, shared_bytes)
+
+
+def _strips_bytes(keys: int, tokens: int) -> int:
+    """The size of StripsShared."""
+    return F32.itemsize * ((2 * keys + 3 * tokens) * (WARP + 4) + 4 * tokens * keys)
 
 
 def _plan_gradients(
-    plan: Plan, grads: Gradients, inputs: Inputs, dy: Tensor, packing: Fields, launches: list[_Blocks]
+    plan: Plan,
+    grads: Gradients,
+    inputs: Inputs,
+    dy: Tensor,
+    states: Fields,
+    packing: Fields,
+    launches: list[_Blocks],
 ) -> None:
     key_dim, (heads, value_dim) = inputs.k.shape[-1], dy.shape[2:]
     ends = list(itertools.accumulate(blocks.sum_parts * blocks.per_head * heads for blocks in launches))
@@ -139,6 +160,7 @@ def _plan_gradients(
                     "dv": grads.v,
                     "dg": grads.g if inputs.has_channel_gates else grads.g[..., None],
                     "dbeta": grads.beta,
+                    "states": states,
                     "gate_sums": gate_sums[:, first_sum:],
                     "packing": packing,
                     "heads": divisor(max(heads, 1)),

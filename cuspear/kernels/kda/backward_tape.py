@@ -27,8 +27,10 @@ def plan_tape(
     strips, fields = ceil_div(value_dim, STRIP), {}
     for name in "updates", "recalls":
         fields[name] = plan.empty((batch, heads, strips, tokens, STRIP), F32)[..., 0]
+    records = _count_records(inputs, span_chunks * CHUNK, slots, states["entry"].size > 0)
     for name in "entries", "exits":
-        fields[name] = plan.empty((slots, heads, strips, padded_keys(inputs) * STRIP), dy.dtype)[..., 0]
+        shape = records, heads, strips, padded_keys(inputs) * STRIP
+        fields[name] = plan.empty(shape, dy.dtype)[..., 0] if records else Tensor.absent(3, dy.dtype)
     for name in "strengths", "key_factors", "query_factors":
         fields[name] = plan.empty((batch, heads, tokens), F32).swapaxes()
     ends = {
@@ -57,9 +59,19 @@ def plan_tape(
         packing,
         directions=2,
         skipped=skipped,
-        recording={"v": inputs.v, "dy": dy, **states, "tape": tape.fields, "scale": inputs.scale},
+        recording={"v": inputs.v, "dy": dy, "states": states, "tape": tape.fields, "scale": inputs.scale},
     )
     return tape
+
+
+def _count_records(inputs: Inputs, span_tokens: int, slots: int, has_state: bool) -> int:
+    """See Tape::first_record."""
+    batch, tokens = inputs.v.shape[:2]
+    if tokens <= span_tokens:
+        return 0
+    if has_state:
+        return slots
+    return slots - batch + 1 if inputs.cu_seqlens is None else ceil_div(tokens, span_tokens)
 
 
 def _number_spans(inputs: Inputs, span_tokens: int, skipped: int) -> tuple[int, Fields]:

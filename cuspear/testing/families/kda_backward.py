@@ -73,6 +73,7 @@ def _cases() -> Iterator[Case]:
     yield case(Problem(1, 240, 2, value_dim=32, packing=SHORT_PACKING, stateful=True))
     yield case(replace(narrow, gate=SOFTPLUS, value_dim=128, dtype=F16))
     yield case(Problem(2, 70, 2, SOFTPLUS, key_heads=1, key_dim=21, value_dim=37, dtype=F32, stateful=True))
+    yield case(Problem(1, 19, 2, key_dim=256, value_dim=200, stateful=True))
     yield case(Problem(2, 40, 2, key_dim=21, value_dim=37, stateful=True))
     yield case(Problem(1, 560, 2, packing=UNEVEN_PACKING))
     yield case(Problem(1, 580, 2, packing=UNEVEN_PACKING, stateful=True))
@@ -81,6 +82,15 @@ def _cases() -> Iterator[Case]:
     yield case(Problem(5, 2, 2))
     yield case(Problem(3, 7, 4, SOFTPLUS, key_heads=2, head_gates=True, key_dim=64, value_dim=176))
     yield case(Problem(2, 16, 2, STEEP, key_dim=256, value_dim=80))
+    yield case(
+        Problem(3, 7, 4, SOFTPLUS, key_heads=2, head_gates=True, key_dim=64, value_dim=176, stateful=True)
+    )
+    yield case(Problem(2, 13, 2, STEEP, dtype=F32, stateful=True))
+    yield case(Problem(2, 3, 2, GIVEN, key_dim=21, value_dim=37, dtype=F32, stateful=True))
+    yield case(Problem(2, 16, 2, key_dim=256, value_dim=80, stateful=True))
+    yield case(Problem(1, 60, 2, key_dim=100, value_dim=37, packing=(0, 20, 22, 22, 58), stateful=True))
+    yield case(Problem(3, 30, 2, GIVEN, key_dim=21, value_dim=37, dtype=F32, stateful=True))
+    yield case(Problem(3, 40, 2))
 
 
 def benchmark(problem: Problem) -> Benchmark:
