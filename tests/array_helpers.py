@@ -51,6 +51,12 @@ def assert_same(result, expected):
     np.testing.assert_array_equal(fetch(result), fetch(expected), strict=True)
 
 
+def signed_values(array):
+    """The values and their signs, which tell -0 from 0. All NaNs are alike."""
+    values = fetch(array)
+    return np.stack([values, np.signbit(values) & ~np.isnan(values)])
+
+
 def assert_same_state(state, expected):
     for got, wanted in zip(state.arrays(), expected.arrays(), strict=True):
         assert_same(got, wanted)

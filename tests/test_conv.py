@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from array_helpers import Guarded, assert_close, assert_same, fetch, overwrite, put, strided
+from array_helpers import Guarded, assert_close, assert_same, fetch, overwrite, put, signed_values, strided
 from hypothesis import given, settings, strategies as st
 from kda_helpers import NAN, in_chunks, offsets, random
 
@@ -195,6 +195,15 @@ def test_runs_that_cross_sequences_give_the_bits_of_each_alone(device):
     alone = in_chunks(lambda part: cs.causal_conv1d(x[:, part], weight, activation="silu"), edges)
     np.testing.assert_array_equal(fetch(packed)[:, :48], alone)
     assert not fetch(packed)[:, 48:].any()
+
+
+@pytest.mark.cuda
+def test_a_bias_of_minus_zero_gives_one_sign_in_any_batch():
+    x, weight = put("cuda", np.full((1, 48, 128), -0.0), BF16), put("cuda", np.ones((128, 4)), BF16)
+    bias, edges = put("cuda", np.full(128, -0.0), BF16), list(range(0, 49, 3))
+    packed = cs.causal_conv1d(x, weight, bias, cu_seqlens=edges)
+    alone = cs.causal_conv1d(x[:, :3], weight, bias)
+    np.testing.assert_array_equal(signed_values(packed[:, 3:6]), signed_values(alone))
 
 
 def test_more_sequences_than_a_grid_axis_holds(device):

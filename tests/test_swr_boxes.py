@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from array_helpers import assert_same, fetch, put
+from array_helpers import assert_same, fetch, overwrite, put, signed_values
 from hypothesis import given, strategies as st
 from swr_helpers import LAYOUTS, in_layout, random_inputs
 
@@ -73,3 +73,16 @@ def test_a_sequence_has_the_same_bits_alone_and_among_short_ones(layout, dim):
         part = np.s_[:, start:end] if layout == "bthd" else np.s_[..., start:end]
         for alone, among_others in zip(results(slice(start, end)), packed, strict=True):
             assert_same(alone, among_others[part])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("length", [2, 5, 16])
+def test_a_zero_in_the_state_has_one_sign_in_any_batch(length):
+    """Alone, the sequence takes a decode step or a patch, and among empty ones a box."""
+    shape = 1, length, 3, 16
+    a, u = put("cuda", np.full(shape[:3], -0.0), BF16), put("cuda", np.full(shape, -0.0), BF16)
+    overwrite(a[:, 1:], 1)
+    for rows, cu_seqlens in (1, None), (9, [0, *[length] * 9]):
+        state = cs.swr_state(rows, 3, device="cuda")
+        assert np.signbit(fetch(cs.swr(a, u, state=state, cu_seqlens=cu_seqlens))).all()
+        assert not signed_values(state.sums).any()

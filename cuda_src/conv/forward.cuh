@@ -103,7 +103,9 @@ struct Forward {
                                                       args.weight.stride[1]);
         float bias[kChannels] = {};
         if constexpr (C::kHasBias) {
-            UNROLLED_FOR (int c = 0; c < kChannels; c++) bias[c] = convert<float>(*args.bias.at(stacked + c));
+            // Adding 0 turns -0 into 0. That alone would tell a tap that is skipped from one that meets a 0.
+            UNROLLED_FOR (int c = 0; c < kChannels; c++)
+                bias[c] = convert<float>(*args.bias.at(stacked + c)) + 0.f;
         }
         if (!opens) {
             UNROLLED_FOR (int tap = 0; tap < kPast; tap++) window.remember(tap, tokens[tap]);

@@ -23,8 +23,9 @@ __global__ void commit(const __grid_constant__ CommitArgs args) {
         const int head = i / args.dim, channel = i % args.dim;
         const float y = *args.new_sums.at(sequence, 0, head, channel);
         const float w = *args.new_sums.at(sequence, 1, head, channel);
-        *args.sums.at(sequence, 0, head, channel) = y;
-        *args.sums.at(sequence, 1, head, channel) = w;
+        // Adding 0 turns -0 into 0, as the empty steps of a block in registers do, but not those of a box.
+        *args.sums.at(sequence, 0, head, channel) = y + 0.f;
+        *args.sums.at(sequence, 1, head, channel) = w + 0.f;
     }
     if (threadIdx.x == 0) *args.position.at(sequence) = (*args.position.at(sequence) + length) & (kSteps - 1);
 }

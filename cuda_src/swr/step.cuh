@@ -58,6 +58,7 @@ INLINE void step_column(const StepArgs<C>& args, int sequence, int position, int
         }
         store_run<kChannels>(args.y.at(sequence, t, head, channel), results);
     }
+    UNROLLED_FOR (int i = 0; i < kChannels; i++) y[i] += 0.f, w[i] += 0.f;  // As in commit.cuh.
     store_run<kChannels>(args.sums.at(sequence, 0, head, channel), y);
     store_run<kChannels>(args.sums.at(sequence, 1, head, channel), w);
 }
