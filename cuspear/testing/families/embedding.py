@@ -58,7 +58,7 @@ FAMILY = Family(
         _case(BF16, (70001,), (256, 4), 2),
         _case(BF16, (15000,), (300000, 4), 300000),
         _case(F16, (2049,), (5000, 6), 5000, np.dtype(np.int64)),
-        _case(F32, (2, 3, 70), (9, 37), 3, np.dtype(np.uint8)),
+        _case(F32, (2, 3, 70), (9, 37), 3, np.dtype(np.uint8), tied=True),
     ],
     [_benchmark(16384, 32768, 2048, used) for used in (32768, 256, 1)],
 )
