@@ -16,7 +16,7 @@ struct BackwardArgs {
     View<const typename C::T, 4> u, dy;
     View<typename C::GateGradient, 4> da;  // With a channel for each part.
     View<typename C::T, 4> du;
-    Sequences sequences;
+    Slots<C> sequences;
     Patches patches;
     int passes;
 };
@@ -29,13 +29,14 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
     ptx::wait_for_previous_launch();
     const Cell<C, true> cell(args.patches, args.sequences);
     const Block& block = cell.block;
+    if (cell.is_patch_idle()) return;
 
     Tile<C, typename C::Gate, 1> a;
     Tile<C, typename C::T, C::kChannels> inputs, gradients;  // u; dy, then du.
     a.load(place(args.a, block, cell.head, 0), block.read);
     inputs.load(place(args.u, block, cell.head, cell.channel), block.read.only_if(!cell.is_halo_below));
     gradients.load(place(args.dy, block, cell.head, cell.channel), block.read.only_if(!cell.is_halo_above));
-    const Gates gates(block.read, [&](int t) { return a(t, 0); });
+    const Gates gates(block.read, [&](int t) { return a(t, 0); }, cell.starts());
     const auto u = [&](int t, int c) { return inputs(t, c); };
     const auto dy = [&](int t, int c) { return gradients(t, c); };
 

@@ -34,6 +34,7 @@ struct Block {
     Steps read;     // The steps that hold this sequence's tokens.
     Steps written;  // The same, or tokens past the last packed sequence: unread, so their results are 0.
     Steps before;   // What the sequence's previous block writes.
+    Steps starts;   // In a bundle, where further sequences do; see bundles.cuh.
     bool opens, closes;  // Whether this is the sequence's first block in this call; its last.
 };
 

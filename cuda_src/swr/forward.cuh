@@ -1,7 +1,7 @@
 // y = swr(a, u). Each thread loads its whole tile at once and keeps it in registers, so u is read once.
 //
-// Options: T, Gate; kTimeMajor, kShifted, kChannels, kColumns, kRows (see patch.cuh); kResident thread blocks
-// per SM.
+// Options: T, Gate; kTimeMajor, kShifted, kBundled, kChannels, kColumns, kRows (see patch.cuh); kResident
+// thread blocks per SM.
 #pragma once
 #include "ptx/grid.cuh"
 #include "swr/patch.cuh"
@@ -16,7 +16,7 @@ struct ForwardArgs {
     View<const typename C::T, 4> u;
     View<typename C::T, 4> y;
     State state;
-    Sequences sequences;
+    Slots<C> sequences;
     Patches patches;
     int passes;
 };
@@ -28,12 +28,13 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
     ptx::wait_for_previous_launch();
     const Cell<C, false> cell(args.patches, args.sequences);
     const Block& block = cell.block;
+    if (cell.is_patch_idle()) return;
 
     Tile<C, typename C::Gate, 1> a;
     Tile<C, typename C::T, C::kChannels> values;  // u, then y.
     a.load(place(args.a, block, cell.head, 0), block.read);
     values.load(place(args.u, block, cell.head, cell.channel), block.read);
-    const Gates gates(block.read, [&](int t) { return a(t, 0); });
+    const Gates gates(block.read, [&](int t) { return a(t, 0); }, cell.starts());
     const auto u = [&](int t, int c) { return values(t, c); };
 
     ForwardScan<C::kChannels> scan;

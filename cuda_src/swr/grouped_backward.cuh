@@ -119,8 +119,8 @@ struct GroupedBackward {
         const auto dy = [&](int t, int i) { return gradients(t, i) * c(t, i); };
 
         BackwardScan<kChannels> scan;
-        scan.sum_gradients(gradient_a.gather(), dy);
-        const Gates gates = a.gather();
+        scan.sum_gradients(gradient_a.gather(gradient_cell.starts()), dy);
+        const Gates gates = a.gather(own.starts());
         scan.sum_inputs(gates, u);
         Exchange<C>&local_sums = shared.local_sums[round % 2],
         &local_gradients = shared.local_gradients[round % 2];
@@ -176,6 +176,7 @@ __global__ void __launch_bounds__(GroupedBackward<C>::kThreads, C::kResident)
     const Grouped grouped = {args, dynamic_shared<typename Grouped::Shared, C::kSharedBytes>()};
     ptx::wait_for_previous_launch();
     grouped.find_blocks();
+    if (grouped.cell().is_patch_idle()) return;
     grouped.start();
 #pragma unroll 1
     for (int round = 0; round * C::kMembers < args.heads_per_group; round++) grouped.take_round(round);

@@ -23,12 +23,13 @@ template <class T, int kChannels>
 struct Mixer {
     TokenMajorTile<T, 1> a;
     TokenMajorTile<T, kChannels> v, b, c;  // z replaces c.
+    Steps starts = {};
 
     // `exchange(w)` hands this block's sums on, and returns those of the previous block.
     template <class Exchange>
     INLINE void run(const View<T, 4>& z, const State& state, const Block& block, int head, int channel,
                     int passes, Exchange exchange) {
-        const Gates gates(block.read, [&](int t) { return sigmoid(a(t, 0)); });
+        const Gates gates(block.read, [&](int t) { return sigmoid(a(t, 0)); }, starts);
         const auto u = [&](int t, int i) { return sigmoid(b(t, i)) * v(t, i); };
 
         ForwardScan<kChannels> scan;
@@ -49,7 +50,7 @@ struct MixArgs {
     Projections<const typename C::T> projected;
     View<typename C::T, 4> z;
     State state;
-    Sequences sequences;
+    Slots<C> sequences;
     Patches patches;
     int heads_per_group, passes;
 };
@@ -61,9 +62,11 @@ __global__ void __launch_bounds__(C::kColumns* C::kRows, C::kResident)
     ptx::wait_for_previous_launch();
     const Cell<C, false> cell(args.patches, args.sequences);
     const Block& block = cell.block;
+    if (cell.is_patch_idle()) return;
     const int group = cell.head / args.heads_per_group;
 
     Mixer<typename C::T, C::kChannels> mixer;
+    mixer.starts = cell.starts();
     mixer.a.load(place(args.projected.a, block, cell.head, 0), block.read);
     mixer.b.load(place(args.projected.b, block, group, cell.channel), block.read);
     mixer.v.load(place(args.projected.v, block, cell.head, cell.channel), block.read);

@@ -19,7 +19,7 @@ struct MixBackwardArgs {
     View<const T, 4> dz;
     View<T, 4> dv, db, dc;
     View<typename C::GateGradient, 4> da;  // With a channel for each part.
-    Sequences sequences;
+    Slots<C> sequences;
     Patches patches;  // With grouped heads, it has kMembers heads for each group.
     int heads_per_group, passes;
 };
@@ -49,6 +49,7 @@ __global__ void __launch_bounds__(C::kColumns*(C::kRows - 1), C::kResident)
     __shared__ InputGates<C> input_gates;
     ptx::wait_for_previous_launch();
     const Cell<C, true> cell(args.patches, args.sequences);
+    if (cell.is_patch_idle()) return;
     const int gradient_row = cell.is_halo() ? C::kRows - 1 : threadIdx.y;
     const bool warp_has_halo = threadIdx.y * C::kColumns < kWarpSize;
     const auto gradient_cell =
@@ -73,8 +74,8 @@ __global__ void __launch_bounds__(C::kColumns*(C::kRows - 1), C::kResident)
     const auto dy = [&](int t, int i) { return gradients(t, i) * c(t, i); };
 
     BackwardScan<C::kChannels> scan;
-    scan.sum_gradients(gradient_a.gather(), dy);
-    const Gates gates = a.gather();
+    scan.sum_gradients(gradient_a.gather(gradient_cell.starts()), dy);
+    const Gates gates = a.gather(cell.starts());
     scan.sum_inputs(gates, [&](int t, int i) { return input_gates.set(t, i, b(t, i)) * v(t, i); });
     local_sums.publish(scan.w);
     local_gradients.publish(scan.p, gradient_row);

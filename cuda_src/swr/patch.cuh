@@ -1,8 +1,9 @@
 // How threads share the work. A thread block is a patch of kColumns x kRows threads: a column is kChannels
 // channels of a head, and a row is a slot. Neighbouring rows pass sums through shared memory. The first row,
 // and in a backward pass the last, is a halo: it repeats a block of the neighbouring patch, only for that
-// sum.
+// sum. With kBundled, the slots are those of bundles.cuh.
 #pragma once
+#include "swr/bundles.cuh"
 #include "swr/shifted_tile.cuh"
 
 namespace cuspear::swr {
@@ -27,6 +28,9 @@ template <class C, class T, int kChannels>
 using Tile = Either<C::kShifted, ShiftedTile<T, kChannels, C::kColumns * C::kRows>,
                     Either<C::kTimeMajor, TimeMajorTile<T, kChannels>, TokenMajorTile<T, kChannels>>>;
 
+template <class C>
+using Slots = Either<C::kBundled, Bundles, Sequences>;
+
 // One thread's work.
 template <class C, bool kBackward>
 struct Cell {
@@ -38,8 +42,8 @@ struct Cell {
     bool is_halo_above;  // It supplies w to the next row.
     bool is_halo_below;  // It supplies p to the previous row.
 
-    INLINE Cell(const Patches& patches, const Sequences& sequences, int row = threadIdx.y)
-        : Cell(patches, sequences.block_at(slot(patches, row)), row, patches.corner().x) {}
+    INLINE Cell(const Patches& patches, const Slots<C>& slots, int row = threadIdx.y)
+        : Cell(patches, slots.block_at(slot(patches, row)), row, patches.corner().x) {}
 
     INLINE Cell(const Patches& patches, const Block& block_of_row, int row, int across)
         : block(block_of_row) {
@@ -60,6 +64,10 @@ struct Cell {
     }
 
     INLINE bool is_halo() const { return is_halo_above || is_halo_below; }
+    INLINE Steps starts() const { return block.starts.only_if(C::kBundled); }
+
+    // Whether there is nothing to write, as in the many spare slots of bundles. By the whole patch.
+    INLINE bool is_patch_idle() const { return C::kBundled && __syncthreads_and(block.written.empty()); }
 
     // Writes this thread's steps from `channel` on, if `wanted`. A time-major patch must call this together.
     template <class Values, class T>

@@ -13,11 +13,17 @@ namespace cuspear::swr {
 // Steps that hold no token have a = 1 and u = 0, which leaves the sums as they are.
 struct Gates {
     float a[kSteps];
+    Steps starts;  // Of the sequences in a bundle.
 
     template <class Gate>
-    INLINE Gates(Steps steps, Gate gate) {
+    INLINE Gates(Steps steps, Gate gate, Steps starts = {}) : starts(starts) {
         UNROLLED_FOR (int t = 0; t < kSteps; t++) a[t] = steps.contains(t) ? gate(t) : 1.f;
     }
+
+    // What passes between steps t - 1 and t. A sum is dropped, and not multiplied by 0, so no NaN crosses.
+    INLINE bool parts(int t) const { return t > 0 && t < kSteps && starts.contains(t); }
+    INLINE float passed(int t, float sum) const { return parts(t) ? 0.f : sum; }
+    INLINE float step(int t, float sum, float u) const { return fmaf(a[t], passed(t, sum), u); }
 };
 
 // The streaming state, [sequence, y or w, head, channel]. Other thread blocks may still be reading the old
@@ -43,7 +49,7 @@ struct ForwardScan {
         }
     }
 
-    // Leaves in w what the next block starts from.
+    // Leaves in w what the next block starts from. A block that has a next one is alone in its bundle.
     template <class Input>
     INLINE void first_pass(const Gates& gates, Input u) {
         UNROLLED_FOR (int t = 0; t < kSteps; t++) {
@@ -60,7 +66,7 @@ struct ForwardScan {
         }
         UNROLLED_FOR (int t = 0; t < kSteps; t++) {
             UNROLLED_FOR (int c = 0; c < kChannels; c++) {
-                y[c] = fmaf(gates.a[t], y[c], u(t, c));
+                y[c] = gates.step(t, y[c], u(t, c));
                 emit(t, c, y[c]);
             }
         }
@@ -122,7 +128,7 @@ struct BackwardScan {
     INLINE void start_da(int c, float q, const Gates& gates, Input u) {
         float sum = 0.f;
         UNROLLED_FOR (int t = 1; t < kSteps; t++) {
-            sum = fmaf(gates.a[t - 1], sum, u(t - 1, c));
+            sum = gates.passed(t, fmaf(gates.a[t - 1], sum, u(t - 1, c)));
             da[t] = fmaf(q, sum, da[t]);
         }
     }
@@ -130,20 +136,20 @@ struct BackwardScan {
         float later_gates = 1.f;
         UNROLLED_FOR (int t = kSteps - 1; t >= 0; t--) {
             da[t] *= later_gates;
-            later_gates *= gates.a[t];
+            later_gates = gates.parts(t) ? 1.f : later_gates * gates.a[t];
         }
     }
     template <class Input, class Gradient, class Emit>
     INLINE void walk_back(int c, float previous_w, float q, const Gates& gates, Input u, Gradient dy,
                           Emit emit) {
         float y[kSteps + 1] = {previous_w};  // Entry t + 1 is after step t.
-        UNROLLED_FOR (int t = 0; t < kSteps; t++) y[t + 1] = fmaf(gates.a[t], y[t], u(t, c));
+        UNROLLED_FOR (int t = 0; t < kSteps; t++) y[t + 1] = gates.step(t, y[t], u(t, c));
         float own_p = 0.f;
         UNROLLED_FOR (int t = kSteps - 1; t >= 0; t--) {
             own_p = step_back(own_p, gates, t, dy(t, c));
-            da[t] = fmaf(own_p, y[t], da[t]);
+            da[t] = fmaf(own_p, gates.passed(t, y[t]), da[t]);
             emit(t, c, y[t + 1], __fadd_rn(own_p, q));
-            q *= gates.a[t];
+            q = gates.passed(t, q * gates.a[t]);
         }
     }
 
@@ -158,7 +164,7 @@ struct BackwardScan {
   private:
     // p at step t. Left to itself, the compiler would fuse differently in each kernel.
     static INLINE float step_back(float p, const Gates& gates, int t, float dy) {
-        return t == kSteps - 1 ? dy + 0.f : fmaf(gates.a[t + 1], p, dy);
+        return t == kSteps - 1 || gates.parts(t + 1) ? __fadd_rn(dy, 0.f) : fmaf(gates.a[t + 1], p, dy);
     }
 };
 

@@ -21,11 +21,12 @@ struct SpreadGates {
     }
 
     // By a whole warp.
-    INLINE Gates gather() const {
+    INLINE Gates gather(Steps starts) const {
         float owned[kOwned];
         UNROLLED_FOR (int i = 0; i < kOwned; i++) owned[i] = gate(i);
-        return Gates(Steps::between(0, kSteps),
-                     [&](int t) { return __shfl_sync(kWholeWarp, owned[t % kOwned], t / kOwned, kLanes); });
+        return Gates(
+            Steps::between(0, kSteps),
+            [&](int t) { return __shfl_sync(kWholeWarp, owned[t % kOwned], t / kOwned, kLanes); }, starts);
     }
 
     // By a whole warp. `da` is this lane's part of the gates' gradient, and is used up: in each round a lane

@@ -8,6 +8,7 @@ from cuspear.kernels.copy import empty_aligned
 from cuspear.kernels.divisor import divisor
 from cuspear.kernels.linear import plan_linear
 from cuspear.kernels.scan import STEPS, Patch, Sequences, in_parts, streaming
+from cuspear.kernels.scan_bundles import as_one_row, in_bundles, suits_bundles
 from cuspear.kernels.scan_step import is_step, plan_step
 from cuspear.kernels.tiles import WARPGROUP, panel_map
 from cuspear.phalanx_layout import Widths
@@ -20,7 +21,7 @@ from cuspear.runtime.tensor_map import can_map
 MIX = Patch(channels=4, columns=16, rows=8, resident=3)
 MIX_BACKWARD = Patch(channels=2, columns=32, rows=9, resident=2, backward=True, joined_halos=True)
 ROOMY_MIX_BACKWARD = replace(MIX_BACKWARD, columns=16)  # Half the threads, each with twice the registers.
-BLOCK_BYTES = 32  # The struct Block of cuda_src/swr/blocks.cuh, rounded up.
+BLOCK_BYTES = 32  # The struct Block of cuda_src/swr/blocks.cuh.
 
 # The fused kernel's tile: 8 slots of tokens by 64 channels, in clusters of 2.
 FUSED_SLOTS, FUSED_CHANNELS, FUSED_CLUSTER = 8, 64, 2
@@ -49,6 +50,9 @@ def plan_mix(
         return
     patch = MIX.fitted(z, inputs["v"], inputs["b"], inputs["c"])
     sequences = Sequences.of(plan, z, cu_seqlens, position)
+    if sums is None and suits_bundles(plan, patch, sequences, z, projected):
+        patch, sequences = in_bundles(plan, patch, sequences, z)
+        inputs, z = _slices(as_one_row(projected), widths), as_one_row(z)
     with streaming(plan, sums, position, sequences) as state:
         plan.launch(
             Kernel("swr/mix.cuh", "swr::mix", T=z.dtype, **patch.options(dim)),
@@ -82,12 +86,17 @@ def plan_mix_backward(
     is_narrow = patch.columns < MIX_BACKWARD.columns or patch.channels * dz.dtype.itemsize < 4
     if is_narrow or (heads > groups and (_members(patch, widths) == 1 or patch.lanes(dim) < 8)):
         patch = ROOMY_MIX_BACKWARD.fitted(*wide)
+    sequences = Sequences.of(plan, dz, cu_seqlens, None)
+    if suits_bundles(plan, patch, sequences, dz, projected, dprojected):
+        patch, sequences = in_bundles(plan, patch, sequences, dz)
+        inputs = _slices(as_one_row(projected), widths)
+        dz, dv, db, dc, da = map(as_one_row, (dz, dv, db, dc, da))
     name, options, members, shared_bytes = "mix_backward", patch.options(dim), 1, 0
     if heads > groups:
         name, members = "grouped_backward", _members(patch, widths)
         shared_bytes = _grouped_shared_bytes(patch, members)
         options |= {"kMembers": members, "kSharedBytes": shared_bytes}
-    cover = patch.cover(Sequences.of(plan, dz, cu_seqlens, None), groups * members, dim)
+    cover = patch.cover(sequences, groups * members, dim)
     with in_parts(plan, da[..., 0], patch.parts(dim)) as parts:
         plan.launch(
             Kernel(f"swr/{name}.cuh", f"swr::{name}", T=dz.dtype, GateGradient=parts.dtype, **options),

@@ -68,6 +68,7 @@ class Patch:
     backward: bool = False
     shifted: bool = False  # Whether a time-major block may be unaligned or partial.
     joined_halos: bool = False  # Whether one row of threads serves as both.
+    bundled: bool = False  # Whether its slots hold bundles; see scan_bundles.py.
 
     @property
     def threads(self) -> int:
@@ -97,6 +98,7 @@ class Patch:
         return {
             "kTimeMajor": self.time_major,
             "kShifted": self.shifted,
+            "kBundled": self.bundled,
             "kChannels": self.channels,
             "kColumns": self.columns,
             "kRows": self.rows,

@@ -9,7 +9,7 @@ from cuspear.ops.phalanx import mix, mix_vjp, project_and_mix
 from cuspear.phalanx_layout import Widths
 from cuspear.state import State
 from cuspear.testing.case import ROUNDED_ONCE, Benchmark, Case, Draw, Family, Inputs, Outputs
-from cuspear.testing.families.swr import MANY_PACKED, PACKING, draw_state
+from cuspear.testing.families.swr import CROWDED, MANY_PACKED, PACKING, draw_state
 
 FULL, GROUPED, WIDE, ODD = Widths(8, 8, 16), Widths(6, 2, 16), Widths(2, 1, 80), Widths(3, 3, 5)
 DIM_512 = Widths(32, 32, 16)
@@ -85,6 +85,11 @@ def _cases() -> Iterator[Case]:
         yield _case(kind, F16, (2, 171), GROUPED)
         yield _case(kind, F32, (2, 37), WIDE)
         yield _case(kind, BF16, (2, 37), ODD)
+    for kind in ("mix", "mix backward"):  # These go in bundles.
+        yield _case(kind, BF16, (1, 9000), FULL, packing=CROWDED)
+        yield _case(kind, F16, (1, 9000), GROUPED, packing=CROWDED)
+        yield _case(kind, BF16, (400, 5), Widths(2, 2, 48))
+        yield _case(kind, F32, (1500, 1), ODD)
     yield _case("mix backward", BF16, (1, 310), Widths(2, 2, 48), packing=PACKING)
     yield _case("mix backward", BF16, (2, 333), Widths(2, 2, 8))
     yield _case("mix backward", BF16, (1, 310), Widths(24, 2, 16), packing=PACKING)

@@ -1,0 +1,118 @@
+// Slots for short sequences. A bundle is as many consecutive blocks as fit into 16 steps, and the scan starts
+// afresh wherever a sequence does. A block that its sequence goes on from fills a bundle, so neighbours pass
+// the same sums as in blocks.cuh. A launch of its own lists the bundles, which also spares each patch a
+// search.
+//
+// The tokens are cut into stretches, and each has kStretchSlots slots for the blocks that begin in it: first
+// the block before them, then their bundles, then the next one, and then empty slots. The two outer ones are
+// only read.
+#pragma once
+#include "ptx/grid.cuh"
+#include "swr/blocks.cuh"
+
+namespace cuspear::swr {
+
+// A thread for each token of a stretch, of the block before it and of the two after it.
+constexpr int kBundleThreads = 1024, kStretchTokens = kBundleThreads - 3 * kSteps;
+// A bundle and the next have more than 16 tokens together.
+constexpr int kStretchSlots = 2 * ((kStretchTokens + kSteps - 1) / (kSteps + 1)) + 3;
+
+struct alignas(16) Bundle {
+    int token;
+    Steps read, written;
+    Steps starts;  // Where sequences do, from step 0 to step 16.
+};
+
+// It stands in for Sequences.
+struct Bundles {
+    View<const int, 2> table;  // [slot], then a Bundle.
+    int count;
+
+    INLINE Block block_at(int slot) const {
+        if (slot < 0 || slot >= count) return {};
+        const Bundle bundle = *reinterpret_cast<const Bundle*>(table.at(slot));
+        Block block = {};
+        block.token = bundle.token;
+        block.read = bundle.read, block.written = bundle.written, block.starts = bundle.starts;
+        block.opens = bundle.starts.contains(0);
+        block.closes = !bundle.read.whole() || bundle.starts.contains(kSteps);
+        return block;
+    }
+};
+
+// A bit for each thread's token, in shared memory.
+struct TokenBits {
+    u32 words[kBundleThreads / kWarpSize + 1];
+
+    INLINE void set(bool mine) {
+        const u32 word = __ballot_sync(kWholeWarp, mine);
+        if (threadIdx.x % kWarpSize == 0) words[threadIdx.x / kWarpSize] = word;
+        if (threadIdx.x == 0) words[kBundleThreads / kWarpSize] = 0;
+    }
+    // Those of thread `first` and the 31 after it.
+    INLINE u32 from(int first) const {
+        return __funnelshift_r(words[first / 32], words[first / 32 + 1], first);
+    }
+};
+
+struct BundleArgs {
+    View<int, 2> table;
+    Packing packing;
+    int tokens;  // Of all rows of the batch, which must follow each other in memory.
+};
+
+template <class>
+__global__ void __launch_bounds__(kBundleThreads) list_bundles(const __grid_constant__ BundleArgs args) {
+    __shared__ TokenBits sequence_starts, block_starts, in_sequences;
+    __shared__ int edges[kStretchSlots + 1],
+        filled;  // Slot i has the threads' tokens from edge i to edge i + 1.
+    const Packing& packing = args.packing;
+    const int origin = blockIdx.x * kStretchTokens - kSteps, token = origin + threadIdx.x;
+    ptx::wait_for_previous_launch();
+
+    // Each token outside the data counts as a sequence, and so does the unused tail.
+    int position = 0;
+    bool is_real = token >= 0 && token < args.tokens;
+    if (is_real && packing.cu_seqlens) {
+        const int sequence = packing.find(token, [&](int n) { return packing.boundary(n); });
+        position = token - packing.boundary(sequence), is_real = sequence < packing.count;
+    } else if (is_real) {
+        position = token % packing.tokens;
+    }
+    sequence_starts.set(position == 0), block_starts.set(position % kSteps == 0), in_sequences.set(is_real);
+    __syncthreads();
+
+    if (threadIdx.x == 0) {
+        // The bits that are added matter only for malformed offsets, which may leave longer gaps.
+        const auto block_from = [&](int i) {
+            return i + __ffs(block_starts.from(i) | 1u << (kSteps - 1)) - 1;
+        };
+        const auto bundle_end = [&](int i) {
+            const u32 ends = block_starts.from(i + 1) & ((1u << kSteps) - 1);
+            return i + (ends ? 32 - __clz(ends) : kSteps);
+        };
+        const int last = args.tokens - origin, end = min(block_from(kSteps + kStretchTokens), last);
+        int edge = block_from(kSteps), slot = 0;
+        edges[slot++] = max(edge - kSteps, -origin);
+        for (; edge < end; edge = min(bundle_end(edge), end)) edges[slot++] = edge;
+        edges[slot++] = edge;
+        edges[slot] = min(bundle_end(edge), last);
+        filled = slot;
+    }
+    __syncthreads();
+
+    const int slot = threadIdx.x;
+    if (slot >= kStretchSlots) return;
+    Bundle bundle = {};
+    if (slot < filled) {
+        const int first = edges[slot];
+        const Steps steps = Steps::between(0, edges[slot + 1] - first);
+        bundle = {origin + first,
+                  {steps.mask & in_sequences.from(first)},
+                  steps.only_if(slot > 0 && slot < filled - 1),
+                  {sequence_starts.from(first)}};
+    }
+    *reinterpret_cast<Bundle*>(args.table.at(blockIdx.x * kStretchSlots + slot)) = bundle;
+}
+
+}  // namespace cuspear::swr
