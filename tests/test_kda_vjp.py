@@ -209,7 +209,7 @@ def test_neighbours_on_the_tape_keep_their_own_states(device):
     assert_matches_oracle(device, drawn(problem), **problem.options)
 
 
-@pytest.mark.parametrize("tokens", [3, 16, 19, 70])
+@pytest.mark.parametrize("tokens", [3, 8, 19, 70])
 def test_the_final_state_may_have_no_gradient_or_lie_values_first(device, tokens):
     problem = Problem(2, tokens, 2, stateful=True)
     inputs = drawn(problem)

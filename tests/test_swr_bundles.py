@@ -12,13 +12,13 @@ from cuspear.ops.phalanx import mix_vjp
 from cuspear.phalanx_layout import Widths
 from cuspear.runtime.guards import GuardedMemory
 from cuspear.runtime.target import Target, planned_for
-from cuspear.testing.compilation import FEW_SMS
+from cuspear.testing.families.phalanx import FULL, GROUPED
 
-BUNDLING, NOT_BUNDLING = FEW_SMS, 10**6  # SMs. Bundles need work for several waves.
+BUNDLING, NOT_BUNDLING = 1, 10**6  # SMs. Bundles need work for several waves.
 LIST = "swr::list_bundles"
 LENGTHS = {
     "tiny": np.random.default_rng(0).integers(0, 5, 1500),
-    "around a block": np.random.default_rng(0).choice([0, 1, 7, 8, 9, 15, 16, 17, 31, 32, 33], 300),
+    "around a block": np.random.default_rng(0).choice([0, 1, 7, 8, 9, 15, 16, 17, 31, 32, 33], 500),
     "the most bundles": [1, 16] * 200,
     "long among short": [3, 2500, *[2] * 300, 0, 976, *[0] * 50, 1],
 }
@@ -37,6 +37,11 @@ def spoiled(x, seed):
 def swr_results(a, u, dy, **options):
     y, pullback = cs.swr_vjp(a, u, **options)
     return y, *pullback(dy)
+
+
+def mix_inputs(batch, tokens, widths):
+    rng, columns = np.random.default_rng(0), (widths.total, widths.heads * widths.head_dim)
+    return [rng.normal(1, 1, (batch, tokens, n)).astype(BF16) for n in columns]
 
 
 def mix_results(x, dz, **options):
@@ -74,18 +79,17 @@ def test_swr_has_the_same_bits_in_bundles(lengths, passes, unowned):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("lengths", LENGTHS)
-@pytest.mark.parametrize("widths", [Widths(8, 8, 16), Widths(6, 2, 16), Widths(2, 2, 48)], ids=str)
+@pytest.mark.parametrize("widths", [FULL, GROUPED, Widths(8, 2, 16), Widths(2, 2, 48)], ids=str)
 def test_mix_has_the_same_bits_in_bundles(lengths, widths):
-    edges, rng = np.cumsum([0, *LENGTHS[lengths]]), np.random.default_rng(0)
-    columns = widths.total, widths.heads * widths.head_dim
-    inputs = [rng.normal(1, 1, (1, edges[-1] + 5, n)).astype(BF16) for n in columns]
+    edges = np.cumsum([0, *LENGTHS[lengths]])
+    inputs = mix_inputs(1, edges[-1] + 5, widths)
     assert_bundles_change_no_bit(mix_results, inputs, edges[-1], widths=widths, cu_seqlens=edges)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("length", [1, 3, 8])
 def test_rows_of_a_batch_have_the_same_bits_in_bundles(length):
-    assert_bundles_change_no_bit(swr_results, random_inputs((700, length, 8, 16), BF16), length)
+    assert_bundles_change_no_bit(mix_results, mix_inputs(700, length, FULL), length, widths=FULL)
 
 
 @pytest.mark.cuda
@@ -101,6 +105,6 @@ def test_malformed_offsets_stay_in_bounds():
 
 
 def test_rows_with_gaps_between_them_are_not_bundled():
-    inputs = random_inputs((700, 4, 8, 16), BF16)
-    assert LIST in launched(BUNDLING, swr_results, *inputs)
-    assert LIST not in launched(BUNDLING, swr_results, *(x[:, :3] for x in inputs))
+    inputs = mix_inputs(700, 4, FULL)
+    assert LIST in launched(BUNDLING, mix_results, *inputs, widths=FULL)
+    assert LIST not in launched(BUNDLING, mix_results, *(x[:, :3] for x in inputs), widths=FULL)

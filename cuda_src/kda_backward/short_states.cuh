@@ -152,7 +152,7 @@ struct StateStrips {
             add_dot(products.through, s, x);
             UNROLLED_FOR (int c = 0; c < 4; c++) dentry.values[c] = decay * x.values[c];
             UNROLLED_FOR (int t = 0; t < kTokens; t++) {
-                if (t % 4 == 0 && t >= length) break;
+                if (t % 4 == 0 && t >= length) break;  // An empty sequence hands on X bit for bit.
                 const Floats u = shared.u[t][i], y = shared.y[t][i], b = shared.b[t][i];
                 add_dot(products.queries[t], y, s);
                 add_dot(products.keys[t], b, s);

@@ -83,8 +83,15 @@ struct SpanGradients {
         }
     }
 
-    // This thread's part of a strip of one of the EndStates, in the order of a recorded one. The strips to
-    // come start on their way into L2.
+    INLINE void prefetch_end(const View<const float, 4>& state) const {
+        constexpr int kLine = ptx::kCacheLineBytes / sizeof(float);
+        if (!state || threadIdx.x >= C::kKeyDim) return;
+#pragma unroll 1
+        for (int column = 0; column < args.value_dim; column += kLine)
+            ptx::prefetch_to_l2(state.at(record, head, threadIdx.x, column));
+    }
+
+    // This thread's part of a strip of one of the EndStates, in the order of a recorded one.
     INLINE Pack<float, 8> load_end(const View<const float, 4>& state, int slice, int strip) const {
         Pack<float, 8> pack = {};
         UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
@@ -93,7 +100,6 @@ struct SpanGradients {
             const float* source = state.at(record, head, channel) + strip * kStripColumns + 4 * quad_lane();
             const Pack<float, 4> columns = load_columns(source, strip);
             UNROLLED_FOR (int c = 0; c < 4; c++) pack.set_raw(c % 2 * 4 + c / 2 * 2 + odd, columns[c]);
-            if (my_columns(strip + 2) > 0) ptx::prefetch_to_l2(source + 2 * kStripColumns);
         }
         return pack;
     }
@@ -147,6 +153,7 @@ struct SpanGradients {
         };
 
         Loaded loaded = load_next(0);
+        if constexpr (C::kFromEnds) prefetch_end(args.states.entry), prefetch_end(args.states.dfinal);
         UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) park_weights(slice);
         __syncwarp();
 

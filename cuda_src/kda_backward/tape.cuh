@@ -9,7 +9,7 @@
 //    once in each span of a few chunks.
 // 2. Given U and B, key channels are independent, and so are spans. See channel.cuh.
 //
-// A sequence that fits one chunk needs neither step; see short_gradients.cuh.
+// A short sequence needs neither step; see short_gradients.cuh.
 //
 // Options: T; kSpanChunks.
 #pragma once

@@ -55,6 +55,16 @@ struct TokenBits {
     }
 };
 
+// By a whole warp, for consecutive tokens. They span over 32 sequences only if some are empty.
+INLINE int sequence_of(const Packing& packing, int token) {
+    const auto boundary = [&](int n) { return packing.boundary(n); };
+    const auto has_begun = [&](int n) { return n <= packing.count && boundary(n) <= token; };
+    int sequence = packing.find_by_warp(__shfl_sync(kWholeWarp, token, 0), boundary);
+    UNROLLED_FOR (int step = kWarpSize / 2; step > 0; step /= 2)
+        sequence += has_begun(sequence + step) ? step : 0;
+    return has_begun(sequence + 1) ? packing.find(token, boundary) : sequence;
+}
+
 struct BundleArgs {
     View<int, 2> table;
     Packing packing;
@@ -64,39 +74,42 @@ struct BundleArgs {
 template <class>
 __global__ void __launch_bounds__(kBundleThreads) list_bundles(const __grid_constant__ BundleArgs args) {
     __shared__ TokenBits sequence_starts, block_starts, in_sequences;
-    __shared__ int edges[kStretchSlots + 1],
-        filled;  // Slot i has the threads' tokens from edge i to edge i + 1.
+    __shared__ int bundle_ends[kBundleThreads];  // Of one that would start at each thread's token.
+    __shared__ int edges[kStretchSlots + 1];     // Slot i has the threads' tokens from edge i to edge i + 1.
+    __shared__ int filled;                       // Slots.
     const Packing& packing = args.packing;
     const int origin = blockIdx.x * kStretchTokens - kSteps, token = origin + threadIdx.x;
     ptx::wait_for_previous_launch();
 
     // Each token outside the data counts as a sequence, and so does the unused tail.
-    int position = 0;
-    bool is_real = token >= 0 && token < args.tokens;
-    if (is_real && packing.cu_seqlens) {
-        const int sequence = packing.find(token, [&](int n) { return packing.boundary(n); });
-        position = token - packing.boundary(sequence), is_real = sequence < packing.count;
-    } else if (is_real) {
+    const bool exists = token >= 0 && token < args.tokens;
+    bool is_real = exists;
+    int position;
+    if (packing.cu_seqlens) {
+        const int sequence = sequence_of(packing, clamp(token, 0, args.tokens - 1));
+        position = token - packing.boundary(sequence), is_real &= sequence < packing.count;
+    } else {
         position = token % packing.tokens;
     }
+    if (!exists) position = 0;
     sequence_starts.set(position == 0), block_starts.set(position % kSteps == 0), in_sequences.set(is_real);
     __syncthreads();
 
+    // Only malformed offsets can leave 16 tokens in which no block starts.
+    const u32 ends = block_starts.from(threadIdx.x) >> 1 & ((1u << kSteps) - 1);
+    bundle_ends[threadIdx.x] = threadIdx.x + (ends ? 32 - __clz(ends) : kSteps);
+    __syncthreads();
+
     if (threadIdx.x == 0) {
-        // The bits that are added matter only for malformed offsets, which may leave longer gaps.
         const auto block_from = [&](int i) {
             return i + __ffs(block_starts.from(i) | 1u << (kSteps - 1)) - 1;
-        };
-        const auto bundle_end = [&](int i) {
-            const u32 ends = block_starts.from(i + 1) & ((1u << kSteps) - 1);
-            return i + (ends ? 32 - __clz(ends) : kSteps);
         };
         const int last = args.tokens - origin, end = min(block_from(kSteps + kStretchTokens), last);
         int edge = block_from(kSteps), slot = 0;
         edges[slot++] = max(edge - kSteps, -origin);
-        for (; edge < end; edge = min(bundle_end(edge), end)) edges[slot++] = edge;
-        edges[slot++] = edge;
-        edges[slot] = min(bundle_end(edge), last);
+        for (; edge < end; edge = bundle_ends[edge]) edges[slot++] = edge;
+        edges[slot++] = end;
+        edges[slot] = min(bundle_ends[end], last);
         filled = slot;
     }
     __syncthreads();

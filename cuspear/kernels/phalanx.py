@@ -21,6 +21,7 @@ from cuspear.runtime.tensor_map import can_map
 MIX = Patch(channels=4, columns=16, rows=8, resident=3)
 MIX_BACKWARD = Patch(channels=2, columns=32, rows=9, resident=2, backward=True, joined_halos=True)
 ROOMY_MIX_BACKWARD = replace(MIX_BACKWARD, columns=16)  # Half the threads, each with twice the registers.
+BUNDLED_MIX_BACKWARD = replace(MIX_BACKWARD, rows=5, resident=3)  # Starting afresh takes registers too.
 BLOCK_BYTES = 32  # The struct Block of cuda_src/swr/blocks.cuh.
 
 # The fused kernel's tile: 8 slots of tokens by 64 channels, in clusters of 2.
@@ -88,6 +89,8 @@ def plan_mix_backward(
         patch = ROOMY_MIX_BACKWARD.fitted(*wide)
     sequences = Sequences.of(plan, dz, cu_seqlens, None)
     if suits_bundles(plan, patch, sequences, dz, projected, dprojected):
+        if patch.columns == MIX_BACKWARD.columns:
+            patch = BUNDLED_MIX_BACKWARD.fitted(*wide)
         patch, sequences = in_bundles(plan, patch, sequences, dz)
         inputs = _slices(as_one_row(projected), widths)
         dz, dv, db, dc, da = map(as_one_row, (dz, dv, db, dc, da))

@@ -12,21 +12,24 @@ THREADS = 1024
 STRETCH_TOKENS = THREADS - 3 * STEPS
 STRETCH_SLOTS = 2 * ((STRETCH_TOKENS + STEPS - 1) // (STEPS + 1)) + 3
 BUNDLE_WORDS = 4
-LONGEST_AVERAGE = 32  # Of packed sequences. Longer ones leave too few blocks that could share.
-FEWEST_WAVES = 2  # Of patches. Fewer would gain less than the further launch takes.
+BUNDLED_SLOTS = 1.6  # Of blocks, which take as long as 16 tokens in bundles.
+LISTING_WAVES = 3  # Of patches, which take as long as listing the bundles.
 
 
 def suits_bundles(plan: Plan, patch: Patch, sequences: Sequences, *data: Tensor) -> bool:
     """Whether bundles would be faster for a call without a state. `data` is all that has tokens."""
-    batch, tokens, heads, dim = data[0].shape
-    if patch.time_major or not 0 < batch * tokens <= MAX_TOKENS:
+    batch, length, heads, dim = data[0].shape
+    tokens = batch * length
+    if patch.time_major or not 0 < tokens <= MAX_TOKENS:
         return False
-    if sequences.is_packed:
-        are_short = tokens <= LONGEST_AVERAGE * sequences.count
-    else:
-        are_short = 2 * tokens <= STEPS and all(x.can_reshape(batch * tokens, *x.shape[2:]) for x in data)
-    patches = patch.cover(sequences, heads, dim)["grid"]
-    return are_short and patches >= FEWEST_WAVES * plan.target.sm_count * patch.resident
+    if not sequences.is_packed and (
+        2 * length > STEPS or not all(x.can_reshape(tokens, *x.shape[2:]) for x in data)
+    ):
+        return False
+    saved = replace(sequences, slot_count=sequences.slot_count - int(BUNDLED_SLOTS * tokens / STEPS))
+    return bool(
+        patch.cover(saved, heads, dim)["grid"] >= LISTING_WAVES * plan.target.sm_count * patch.resident
+    )
 
 
 def as_one_row(x: Tensor) -> Tensor:

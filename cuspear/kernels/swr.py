@@ -7,7 +7,7 @@ from dataclasses import replace
 from cuspear.kernels.copy import staged_input, staged_output
 from cuspear.kernels.scan import STEPS, Patch, Sequences, in_parts, streaming
 from cuspear.kernels.scan_box import Lanes, cover_with_boxes, suits_boxes
-from cuspear.kernels.scan_bundles import as_one_row, in_bundles, suits_bundles
+from cuspear.kernels.scan_bundles import in_bundles, suits_bundles
 from cuspear.kernels.scan_step import is_step, plan_step
 from cuspear.runtime.kernel import Kernel
 from cuspear.runtime.plan import Plan
@@ -47,9 +47,9 @@ def plan_forward(
             is_aligned = not (cu_seqlens or sums) and _has_aligned_blocks(u, a, y)
             patch = TIME_MAJOR_FORWARD if is_aligned else SHIFTED_FORWARD
         patch, types = patch.fitted(u, y), {"T": u.dtype, "Gate": a.dtype}
-        if sums is None and suits_bundles(plan, patch, sequences, u, a, y):
+        # Rows of a batch that are as short as bundles need are as fast in boxes.
+        if cu_seqlens and sums is None and suits_bundles(plan, patch, sequences, u):
             patch, sequences = in_bundles(plan, patch, sequences, u)
-            a, u, y = map(as_one_row, (a, u, y))
         elif suits_boxes(patch, sequences, u, y):
             lanes = Lanes.of((TIME_MAJOR_BACKWARD if patch.time_major else BACKWARD).fitted(u, y), u)
             options = lanes.options(patch, plan.target.arch)
@@ -87,9 +87,8 @@ def plan_backward(
         patch = patch.fitted(u, dy, du)
         lanes = Lanes.of(patch, u) if suits_boxes(patch, sequences, u, dy, du) else None
         # Interleaved lanes sum da in another order, which must not depend on the batch.
-        if not (lanes and lanes.interleaved) and suits_bundles(plan, patch, sequences, u, a, dy, da, du):
+        if cu_seqlens and not (lanes and lanes.interleaved) and suits_bundles(plan, patch, sequences, u):
             lanes, (patch, sequences) = None, in_bundles(plan, patch, sequences, u)
-            a, u, dy, da, du = map(as_one_row, (a, u, dy, da, du))
         with in_parts(plan, da, (lanes or patch).parts(dim)) as parts:
             types = {"T": u.dtype, "Gate": a.dtype, "GateGradient": parts.dtype}
             if lanes:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cuspear.dtypes import F32
 from cuspear.kernels.copy import converted, staged_input
 from cuspear.kernels.divisor import divisor
-from cuspear.kernels.kda import CHUNKED
+from cuspear.kernels.kda import CHUNKED, FEW_TOKENS
 from cuspear.kernels.kda.backward_tape import plan_tape
 from cuspear.kernels.kda.inputs import CHUNK, COLUMN_RUN, STRIP, WARP, Fields, Inputs
 from cuspear.kernels.kda.scans import padded_keys
@@ -21,7 +21,7 @@ from cuspear.runtime.tensor import Tensor
 SUM_THREADS = 256
 FEWEST_UNROLLED = 4  # Tokens.
 # The threads on an SM of the kernel for short sequences, by the most tokens that it takes.
-SHORT_THREADS, SHORT_THREADS_WITH_STATE = {4: 1024, 8: 384, 16: 384}, {4: 512, 8: 384, 16: 256}
+SHORT_THREADS, SHORT_THREADS_WITH_STATE = {4: 1024, 8: 384, 16: 384}, {4: 512, 8: 384}
 SHORT_STATIC_BYTES = 16 * 1024  # Room for its struct ShortShared.
 
 
@@ -47,10 +47,11 @@ def plan_kda_backward(plan: Plan, *results: Any, dy: Tensor, dstate: Tensor | No
         for name, x in given.items()
     } | {"dentry": grads.state or Tensor.absent(4, F32)}
 
-    # A sequence that fits a chunk needs no tape.
-    tokens, launches, short = dy.shape[1], [], _by_sequences(inputs, packing, run)
+    # A sequence that fits a chunk needs no tape. With a state, the longer of those end sooner on it.
+    tokens, launches, longest = dy.shape[1], [], CHUNK if inputs.state is None else FEW_TOKENS
+    short = _by_sequences(inputs, packing, longest, run)
     has_room = short.shared_bytes + SHORT_STATIC_BYTES <= plan.target.shared_bytes
-    skipped = CHUNK if has_room and plan.target.pinned.get("kda") != CHUNKED else -1
+    skipped = longest if has_room and plan.target.pinned.get("kda") != CHUNKED else -1
     if tokens > skipped:
         inputs, dy = inputs.aligned(plan), staged_input(plan, dy, Tensor.is_vectorized)
         launches.append(_by_spans(plan, inputs, dy, states, packing, skipped))
@@ -108,10 +109,10 @@ def _span_bytes(keys: int, chunks: int, itemsize: int) -> int:
     return F32.itemsize * (max(summing, finishing) + 5 * chunks * CHUNK)
 
 
-def _by_sequences(inputs: Inputs, packing: Fields, state_run: int) -> _Blocks:
+def _by_sequences(inputs: Inputs, packing: Fields, longest: int, state_run: int) -> _Blocks:
     """For those that are not on the tape. Packed ones may have any length, and so may the unused tail."""
     is_packed, keys = inputs.cu_seqlens is not None, max(round_up(inputs.k.shape[-1], WARP), WARP)
-    most = CHUNK if is_packed else min(max(next_power_of_two(inputs.v.shape[1]), FEWEST_UNROLLED), CHUNK)
+    most = longest if is_packed else min(max(next_power_of_two(inputs.v.shape[1]), FEWEST_UNROLLED), longest)
     options: Fields = {
         "kPaddedKeys": keys,
         "kFewest": FEWEST_UNROLLED if is_packed else most,

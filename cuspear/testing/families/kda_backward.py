@@ -85,12 +85,13 @@ def _cases() -> Iterator[Case]:
     yield case(
         Problem(3, 7, 4, SOFTPLUS, key_heads=2, head_gates=True, key_dim=64, value_dim=176, stateful=True)
     )
-    yield case(Problem(2, 13, 2, STEEP, dtype=F32, stateful=True))
+    yield case(Problem(2, 8, 2, STEEP, dtype=F32, stateful=True))
     yield case(Problem(2, 3, 2, GIVEN, key_dim=21, value_dim=37, dtype=F32, stateful=True))
-    yield case(Problem(2, 16, 2, key_dim=256, value_dim=80, stateful=True))
+    yield case(Problem(2, 5, 2, key_dim=256, value_dim=80, stateful=True))
     yield case(Problem(1, 60, 2, key_dim=100, value_dim=37, packing=(0, 20, 22, 22, 58), stateful=True))
     yield case(Problem(3, 30, 2, GIVEN, key_dim=21, value_dim=37, dtype=F32, stateful=True))
     yield case(Problem(3, 40, 2))
+    yield case(Problem(2, 13, 2, stateful=True))
 
 
 def benchmark(problem: Problem) -> Benchmark:

@@ -14,7 +14,7 @@ PACKING = (0, 0, 5, 45, 45, 61, 300, 301)  # Of 310 tokens, so some are left ove
 MANY_PACKED = tuple(n * n // 14 for n in range(100))  # Of 710 tokens: more sequences than a warp has lanes.
 # Of 610 tokens: sequences of 0 to 5, and two that cross boxes.
 MOSTLY_SHORT = tuple(itertools.accumulate({20: 150, 70: 41}.get(n, n % 6) for n in range(164)))
-# Of 9000 tokens: enough sequences of 0 to 4 for bundles on any card, and longer ones that cross stretches.
+# Of 9000 tokens: enough sequences of 0 to 4 for bundles, and longer ones that cross stretches.
 CROWDED = tuple(
     itertools.accumulate({0: 0, 430: 1100}.get(n, n % 5 if n % 97 else n // 45) for n in range(3300))
 )
@@ -101,9 +101,9 @@ def _cases(layout: str) -> Iterator[Case]:
         yield _case(layout, BF16, (1, 3, 610), dim=37, packing=MOSTLY_SHORT, backward=backward)
         yield _case(layout, F16, (7, 2, 6), dim=72, gate_dtype=F32, backward=backward)
         if layout == "bthd":  # These go in bundles.
-            yield _case(layout, BF16, (1, 24, 9000), packing=CROWDED, backward=backward)
+            yield _case(layout, BF16, (1, 32, 9000), packing=CROWDED, backward=backward)
             yield _case(layout, F32, (1, 1, 9000), dim=5, passes=1, packing=CROWDED, backward=backward)
-            yield _case(layout, F16, (700, 3, 3), dim=40, backward=backward)
+            yield _case(layout, F16, (1, 7, 610), dim=40, packing=MOSTLY_SHORT, backward=backward)
     yield _case(layout, BF16, (5, 3, 1), stateful=True)
     yield _case(layout, BF16, (5, 140, 3), stateful=True)
     yield _case(layout, F32, (5, 3, 4), dim=5, passes=1, stateful=True)
