@@ -50,7 +50,7 @@ struct SpanGradients {
     struct Loaded {
         Pack<float, 4> u, b;
         Pack<T, 4> dy;
-        Pack<T, 8> entry[kSlices], exit[kSlices];
+        Pack<Either<C::kFromEnds, float, T>, 8> entry[kSlices], exit[kSlices];
     };
 
     const TapedArgs<C>& taped;
@@ -141,12 +141,14 @@ struct SpanGradients {
                 loaded.dy = load_columns(dy, strip);
             }
             UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
-                if (C::kFromEnds) break;
-                if (has_entry)
-                    loaded.entry[slice] =
-                        Pack<T, 8>::load(tape.entries.data + in_states + 8 * kThreads * slice);
-                if (has_exit)
-                    loaded.exit[slice] = Pack<T, 8>::load(tape.exits.data + in_states + 8 * kThreads * slice);
+                if constexpr (C::kFromEnds) {
+                    loaded.entry[slice] = load_end(args.states.entry, slice, strip);
+                    loaded.exit[slice] = load_end(args.states.dfinal, slice, strip);
+                } else {
+                    const i64 at = in_states + 8 * kThreads * slice;
+                    if (has_entry) loaded.entry[slice] = Pack<T, 8>::load(tape.entries.data + at);
+                    if (has_exit) loaded.exit[slice] = Pack<T, 8>::load(tape.exits.data + at);
+                }
             }
             in_rows += tape.updates.stride[2], in_states += tape.entries.stride[2], dy += kStripColumns;
             return loaded;
@@ -160,12 +162,6 @@ struct SpanGradients {
         auto& rows = shared.summing.rows;
 #pragma unroll 1
         for (int strip = 0; strip < strips; strip++) {
-            Pack<float, 8> ends[kSlices][2];  // Registers would not hold them a strip ahead.
-            UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
-                if (!C::kFromEnds) break;
-                ends[slice][0] = load_end(args.states.entry, slice, strip);
-                ends[slice][1] = load_end(args.states.dfinal, slice, strip);
-            }
             if (is_stager()) stage(rows[staged_row() / kChunkTokens], loaded);
             if (has_token) {
                 const float factor = shared.factors[staged_row()].dv;
@@ -178,12 +174,8 @@ struct SpanGradients {
             if (strip + 1 < strips) loaded = load_next(strip + 1);
             __syncthreads();
             UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) {
-                const auto& parked = shared.summing.parked[slice][threadIdx.x];
-                if constexpr (C::kFromEnds) {
-                    add_strip<T>(products[slice], parked, rows, ends[slice][0], ends[slice][1]);
-                } else {
-                    add_strip<T>(products[slice], parked, rows, current.entry[slice], current.exit[slice]);
-                }
+                add_strip<T>(products[slice], shared.summing.parked[slice][threadIdx.x], rows,
+                             current.entry[slice], current.exit[slice]);
             }
             if (is_stager()) {
                 const ChunkRows& mine = rows[my_warp() / 2];
