@@ -89,7 +89,7 @@ def plan_mix_backward(
         patch = ROOMY_MIX_BACKWARD.fitted(*wide)
     sequences = Sequences.of(plan, dz, cu_seqlens, None)
     if suits_bundles(plan, patch, sequences, dz, projected, dprojected):
-        if patch.columns == MIX_BACKWARD.columns:
+        if patch.columns == MIX_BACKWARD.columns and heads == groups:
             patch = BUNDLED_MIX_BACKWARD.fitted(*wide)
         patch, sequences = in_bundles(plan, patch, sequences, dz)
         inputs = _slices(as_one_row(projected), widths)
