@@ -42,14 +42,12 @@ struct StateStrips {
     float queries[kTokens], keys[kTokens], decay;  // This thread's channel of Qp, Kp and e(15, -1).
     StateProducts products = {};
 
-    // Starts to fetch the strip from column `first` on, and to bring the next into L2.
+    // Starts to fetch the strip from column `first` on.
     INLINE void request(int first) const {
         const auto fetch = [&](const View<const float, 4>& state, Row* rows) {
             for_runs(state, rows, first, [&](const float* source, float* target, bool exists) {
                 ptx::copy_async_or_zero<sizeof(float) * kRun>(ptx::shared_address(target), source, exists);
             });
-            if (state && threadIdx.x < C::kKeyDim && first + kWarpSize < args.value_dim)
-                ptx::prefetch_to_l2(state.at(sequence, head, threadIdx.x, first + kWarpSize));
         };
         fetch(args.states.entry, shared.entry);
         fetch(args.states.dfinal, shared.exit);

@@ -83,14 +83,6 @@ struct SpanGradients {
         }
     }
 
-    INLINE void prefetch_end(const View<const float, 4>& state) const {
-        constexpr int kLine = ptx::kCacheLineBytes / sizeof(float);
-        if (!state || threadIdx.x >= C::kKeyDim) return;
-#pragma unroll 1
-        for (int column = 0; column < args.value_dim; column += kLine)
-            ptx::prefetch_to_l2(state.at(record, head, threadIdx.x, column));
-    }
-
     // This thread's part of a strip of one of the EndStates, in the order of a recorded one.
     INLINE Pack<float, 8> load_end(const View<const float, 4>& state, int slice, int strip) const {
         Pack<float, 8> pack = {};
@@ -155,7 +147,6 @@ struct SpanGradients {
         };
 
         Loaded loaded = load_next(0);
-        if constexpr (C::kFromEnds) prefetch_end(args.states.entry), prefetch_end(args.states.dfinal);
         UNROLLED_FOR (int slice = 0; slice < kSlices; slice++) park_weights(slice);
         __syncwarp();
 
