@@ -85,7 +85,7 @@ def _cases() -> Iterator[Case]:
         yield _case(kind, F16, (2, 171), GROUPED)
         yield _case(kind, F32, (2, 37), WIDE)
         yield _case(kind, BF16, (2, 37), ODD)
-    for kind in ("mix", "mix backward"):  # These go in bundles.
+    for kind in ("mix", "mix backward"):  # These go in bundles, at least on few SMs.
         yield _case(kind, BF16, (1, 9000), FULL, packing=CROWDED)
         yield _case(kind, F16, (1, 9000), GROUPED, packing=CROWDED)
         yield _case(kind, BF16, (400, 5), Widths(2, 2, 48))

@@ -100,7 +100,7 @@ def _cases(layout: str) -> Iterator[Case]:
         yield _case(layout, BF16, (2, 7, 300), dim=37, backward=backward)
         yield _case(layout, BF16, (1, 3, 610), dim=37, packing=MOSTLY_SHORT, backward=backward)
         yield _case(layout, F16, (7, 2, 6), dim=72, gate_dtype=F32, backward=backward)
-        if layout == "bthd":  # These go in bundles.
+        if layout == "bthd":  # These go in bundles, at least on few SMs.
             yield _case(layout, BF16, (1, 32, 9000), packing=CROWDED, backward=backward)
             yield _case(layout, F32, (1, 1, 9000), dim=5, passes=1, packing=CROWDED, backward=backward)
             yield _case(layout, F16, (1, 7, 610), dim=40, packing=MOSTLY_SHORT, backward=backward)
